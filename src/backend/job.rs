@@ -1,0 +1,153 @@
+//! One request on the worker: its sampler, its text and the rules that end it.
+
+use super::draft::Guesser;
+use super::request::{Event, FinishReason, GenerationError, Request, Summary, Token};
+use super::telemetry::InTransit;
+use crate::TokenId;
+use crate::decode::{Choice, ReplyText, Sampler};
+use crate::llama::Vocab;
+use crate::schedule::Sequence;
+use std::time::Instant;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+
+type Outcome = Result<Event, GenerationError>;
+
+/// A request on its way to the worker.
+pub struct Submission {
+    request: Request,
+    events: mpsc::UnboundedSender<Outcome>,
+    queued: Instant,
+    _in_transit: InTransit,
+}
+
+impl Submission {
+    pub fn new(request: Request) -> (Submission, mpsc::UnboundedReceiver<Outcome>) {
+        let (events, receiver) = mpsc::unbounded_channel();
+        let queued = Instant::now();
+        (Submission { request, events, queued, _in_transit: InTransit::new() }, receiver)
+    }
+
+    pub fn prompt_tokens(&self) -> usize {
+        self.request.prompt.len()
+    }
+
+    /// Starts the job, or fails it if it breaks a promise that the worker relies on.
+    pub fn accept(self, vocab: &Vocab, cells: usize) -> Option<Sequence<Job>> {
+        let Submission { request, events, queued, .. } = self;
+        let biased = request.sampling.logit_bias.iter().map(|(token, _)| token);
+        let fault = if request.prompt.is_empty() || request.max_new_tokens == 0 {
+            Some("it has no prompt, or asks for no tokens")
+        } else if request.prompt.len().saturating_add(request.max_new_tokens) > cells {
+            Some("it is longer than the KV pool")
+        } else if request.prompt.iter().chain(biased).any(|&id| id as usize >= vocab.size()) {
+            Some("a token id is not in the vocabulary")
+        } else {
+            None
+        };
+        if let Some(fault) = fault {
+            let _ = events.send(Err(GenerationError::Invalid(fault)));
+            return None;
+        }
+
+        let Request { prompt, sampling, logprobs, grammar, .. } = request;
+        let job = Job {
+            events,
+            sampler: Sampler::new(sampling, logprobs, grammar, &prompt),
+            text: ReplyText::new(request.stops),
+            guesser: Guesser::default(),
+            max_new_tokens: request.max_new_tokens,
+            generated_tokens: 0,
+            queued,
+            started: None,
+            permit: request.permit,
+        };
+        Some(Sequence::new(prompt, request.cache_scope.0, job))
+    }
+}
+
+pub struct Job {
+    events: mpsc::UnboundedSender<Outcome>,
+    sampler: Sampler,
+    text: ReplyText,
+    pub guesser: Guesser,
+    max_new_tokens: usize,
+    generated_tokens: usize,
+    queued: Instant,
+    started: Option<Instant>,
+    permit: Option<OwnedSemaphorePermit>,
+}
+
+/// A reply's last token, or what went wrong.
+pub type Ending = Result<(Token, FinishReason), GenerationError>;
+
+impl Job {
+    pub fn is_wanted(&self) -> bool {
+        !self.events.is_closed()
+    }
+
+    pub fn tokens_left(&self) -> usize {
+        self.max_new_tokens - self.generated_tokens
+    }
+
+    pub fn mark_started(&mut self) {
+        self.started.get_or_insert_with(Instant::now);
+    }
+
+    /// Adds to `tokens` the one that `logits` give, and any that the grammar then forces.
+    pub fn advance(
+        &mut self,
+        logits: &mut [f32],
+        tokens: &mut Vec<TokenId>,
+        vocab: &Vocab,
+    ) -> Option<Ending> {
+        let mut next = self.sampler.choose(logits).map(Some);
+        loop {
+            let choice = match next {
+                Ok(choice) => choice?,
+                Err(error) => return Some(Err(error.into())),
+            };
+            tokens.push(choice.token);
+            match self.spell(choice, vocab) {
+                (token, Some(reason)) => return Some(Ok((token, reason))),
+                // A closed stream is noticed before the next step.
+                (token, None) => drop(self.events.send(Ok(Event::Token(token)))),
+            }
+            next = self.sampler.forced();
+        }
+    }
+
+    fn spell(&mut self, choice: Choice, vocab: &Vocab) -> (Token, Option<FinishReason>) {
+        let Choice { token: id, logprob, top } = choice;
+        self.generated_tokens += 1;
+        let (special, bytes) = (vocab.is_special(id), vocab.bytes(id));
+        let reason = if vocab.ends_generation(id) {
+            Some(FinishReason::EndOfGeneration)
+        } else if special && self.text.is_stop(bytes) {
+            Some(FinishReason::StopString)
+        } else {
+            (self.tokens_left() == 0).then_some(FinishReason::Length)
+        };
+        let released = self.text.push(if special { &[] } else { bytes }, reason.is_some());
+        let reason = if released.stopped { Some(FinishReason::StopString) } else { reason };
+        (Token { id, text: released.text, special, logprob, top }, reason)
+    }
+
+    /// Sends a sequence's last event.
+    pub fn end(sequence: Sequence<Job>, ending: Ending) {
+        let (cached_tokens, length) = (sequence.cached_tokens(), sequence.tokens.len());
+        let Job { events, generated_tokens, queued, started, permit, .. } = sequence.job;
+        // First, so that a client that has its reply can be admitted again at once.
+        drop(permit);
+        let _ = events.send(ending.map(|(token, finish_reason)| {
+            let summary = Summary {
+                finish_reason,
+                prompt_tokens: length - generated_tokens,
+                cached_tokens,
+                generated_tokens,
+                queued,
+                started: started.unwrap_or(queued),
+            };
+            Event::End(token, summary)
+        }));
+    }
+}

@@ -1,0 +1,110 @@
+//! Valid requests in, token streams out: a channel, a batcher and one blocking worker.
+
+mod batcher;
+mod draft;
+mod job;
+mod request;
+mod telemetry;
+mod worker;
+
+pub use request::{CacheScope, Event, FinishReason, GenerationError, Request, Summary, Token};
+
+use crate::llama::{self, Model};
+use crate::model::fit::Fit;
+use async_trait::async_trait;
+use job::Submission;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+
+/// A reply: tokens, then one [`Event::End`] or one error. Dropping it cancels the request.
+pub type EventStream = UnboundedReceiverStream<Result<Event, GenerationError>>;
+
+/// What generates text, in the shape that TGI's router gives its backends.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// Queues a request, without blocking.
+    fn schedule(&self, request: Request) -> Result<EventStream, GenerationError>;
+
+    /// Whether requests can be served. `current_health` is the previous answer.
+    async fn health(&self, current_health: bool) -> bool;
+
+    /// The health to assume before the first check.
+    fn start_health(&self) -> bool;
+
+    fn name(&self) -> &'static str;
+}
+
+/// How requests are grouped.
+#[derive(Clone, Copy, Debug)]
+pub struct Batching {
+    /// How long the first of a group of arrivals waits for others.
+    pub timeout: Duration,
+    /// Sequences that run at once, up to 255. Others wait in the queue.
+    pub max_size: usize,
+    /// Whether to check guesses at the next tokens. It never changes a reply.
+    pub speculate: bool,
+}
+
+impl Default for Batching {
+    fn default() -> Batching {
+        Batching { timeout: Duration::from_millis(1), max_size: 128, speculate: true }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    Llama(#[from] llama::Error),
+    #[error("the model failed its warm-up: {0}")]
+    WarmUp(#[from] llama::DecodeError),
+    #[error("this model does not generate text from a prompt: only decoders are served")]
+    NotGenerative,
+    #[error("the draft model cannot be used: {0}")]
+    Draft(&'static str),
+    #[error("the worker stopped while it was starting")]
+    WorkerStopped,
+}
+
+/// The backend on llama.cpp. After it is dropped, running requests finish and the worker ends.
+pub struct LlamaBackend {
+    submissions: mpsc::UnboundedSender<Submission>,
+}
+
+impl LlamaBackend {
+    /// Starts the worker, and returns once the model is warm.
+    pub async fn start(
+        model: Arc<Model>,
+        draft_model: Option<Arc<Model>>,
+        fit: Fit,
+        batching: Batching,
+    ) -> Result<LlamaBackend, StartError> {
+        let worker = worker::spawn(model, draft_model, fit, batching).await?;
+        let (submissions, arrivals) = mpsc::unbounded_channel();
+        tokio::spawn(batcher::run(arrivals, worker, worker::STEP_ROWS, batching.timeout));
+        Ok(LlamaBackend { submissions })
+    }
+}
+
+#[async_trait]
+impl Backend for LlamaBackend {
+    fn schedule(&self, request: Request) -> Result<EventStream, GenerationError> {
+        let (submission, events) = Submission::new(request);
+        self.submissions.send(submission).map_err(|_| GenerationError::WorkerStopped)?;
+        Ok(UnboundedReceiverStream::new(events))
+    }
+
+    async fn health(&self, _current_health: bool) -> bool {
+        // The batcher ends with the worker, and closes the channel.
+        !self.submissions.is_closed()
+    }
+
+    fn start_health(&self) -> bool {
+        true
+    }
+
+    fn name(&self) -> &'static str {
+        "tokenloom"
+    }
+}

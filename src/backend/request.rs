@@ -1,0 +1,90 @@
+//! The plain data that goes into a backend, and that comes out.
+
+use crate::TokenId;
+use crate::decode::{ChoiceError, Grammar, Logprobs, Sampling, Scored, Stops};
+use crate::llama::DecodeError;
+use crate::schedule::Scope;
+use std::time::Instant;
+use tokio::sync::OwnedSemaphorePermit;
+
+/// A request that has been validated: the prompt is not empty, every token id is in the
+/// vocabulary, and the prompt and `max_new_tokens` together fit the pool.
+#[derive(Default)]
+pub struct Request {
+    pub prompt: Vec<TokenId>,
+    /// At least 1. An end-of-generation token counts.
+    pub max_new_tokens: usize,
+    pub sampling: Sampling,
+    pub logprobs: Logprobs,
+    pub stops: Stops,
+    pub grammar: Option<Grammar>,
+    pub cache_scope: CacheScope,
+    /// Held until the worker has let go of the request. This is what bounds the channel.
+    pub permit: Option<OwnedSemaphorePermit>,
+}
+
+/// Requests share cached prefixes only within one scope.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CacheScope(pub(super) Scope);
+
+impl CacheScope {
+    /// A scope inside this one, for those who agree on `key`. The key must hold all that sets
+    /// callers apart, and all besides the tokens that changes what is computed.
+    pub fn narrowed(self, key: &[u8]) -> CacheScope {
+        CacheScope(blake3::keyed_hash(&self.0, key).into())
+    }
+}
+
+/// One for each token of a reply.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    Token(Token),
+    /// The last token.
+    End(Token, Summary),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Token {
+    pub id: TokenId,
+    /// What the reply grows by. It lags the token while a character is unfinished or a stop string
+    /// may have begun, and never spells a special token.
+    pub text: String,
+    pub special: bool,
+    /// Present if the request asked for log-probabilities.
+    pub logprob: Option<f32>,
+    /// The likeliest alternatives, best first.
+    pub top: Vec<Scored>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FinishReason {
+    Length,
+    EndOfGeneration,
+    StopString,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Summary {
+    pub finish_reason: FinishReason,
+    pub prompt_tokens: usize,
+    /// Of the prompt's tokens, those that came from the prefix cache.
+    pub cached_tokens: usize,
+    pub generated_tokens: usize,
+    /// When the backend took the request.
+    pub queued: Instant,
+    /// When its first step began.
+    pub started: Instant,
+}
+
+/// Why one request failed. Others go on.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum GenerationError {
+    #[error(transparent)]
+    Decode(#[from] DecodeError),
+    #[error(transparent)]
+    Choice(#[from] ChoiceError),
+    #[error("the request is not valid: {0}")]
+    Invalid(&'static str),
+    #[error("the worker has stopped")]
+    WorkerStopped,
+}

@@ -1,0 +1,200 @@
+//! The thread that owns the llama context. A step is plan, decode, sample, commit.
+
+use super::draft::Drafter;
+use super::job::{Ending, Job, Submission};
+use super::telemetry::{self, Load};
+use super::{Batching, StartError};
+use crate::llama::{Context, ContextOptions, Model, Row};
+use crate::model::fit::Fit;
+use crate::schedule::{Capacity, Chunk, Memory, Scheduler, Slot, common_prefix};
+use std::sync::Arc;
+use std::thread;
+use tokio::sync::{mpsc, oneshot};
+
+/// Tokens in one step.
+pub const STEP_ROWS: usize = 512;
+/// Each slot of a model with a running state takes memory for one, used or not.
+const RUNNING_STATE_SLOTS: usize = 24;
+
+/// Starts a worker, and returns its inbox once it is warm.
+pub async fn spawn(
+    model: Arc<Model>,
+    draft_model: Option<Arc<Model>>,
+    fit: Fit,
+    batching: Batching,
+) -> Result<mpsc::UnboundedSender<Vec<Submission>>, StartError> {
+    let (sender, inbox) = mpsc::unbounded_channel();
+    let (report, started) = oneshot::channel();
+    let work = move || match Worker::new(model, draft_model, fit, batching) {
+        Ok(worker) => {
+            let _ = report.send(Ok(sender));
+            worker.run(inbox);
+        }
+        Err(error) => drop(report.send(Err(error))),
+    };
+    thread::Builder::new().name("worker".into()).spawn(work).or(Err(StartError::WorkerStopped))?;
+    started.await.unwrap_or(Err(StartError::WorkerStopped))
+}
+
+impl Memory for Context {
+    fn share(&mut self, from: Slot, to: Slot, length: usize) {
+        Context::share(self, from, to, length);
+    }
+
+    fn truncate(&mut self, slot: Slot, length: usize) {
+        Context::truncate(self, slot, length);
+    }
+
+    fn can_resume(&self, slot: Slot, position: usize) -> bool {
+        Context::can_resume(self, slot, position)
+    }
+}
+
+struct Worker {
+    model: Arc<Model>,
+    context: Context,
+    scheduler: Scheduler<Job>,
+    drafter: Option<Drafter>,
+    load: Load,
+}
+
+impl Worker {
+    fn new(
+        model: Arc<Model>,
+        draft_model: Option<Arc<Model>>,
+        fit: Fit,
+        batching: Batching,
+    ) -> Result<Worker, StartError> {
+        if !model.generates_text() {
+            return Err(StartError::NotGenerative);
+        }
+        let rewinds = !model.has_running_state();
+        let (slots, most_running) = match rewinds {
+            true => (Context::MAX_SEQUENCES, Context::MAX_SEQUENCES - 1),
+            false => (RUNNING_STATE_SLOTS, RUNNING_STATE_SLOTS * 2 / 3),
+        };
+        let (cells, rows) = (fit.pool_tokens, STEP_ROWS.min(fit.pool_tokens));
+        let running = batching.max_size.clamp(1, most_running);
+        let options = ContextOptions { cells, sequences: slots, rows, threads: fit.threads };
+        let mut context = Context::new(model.clone(), options)?;
+
+        // Touches every weight, so that the first request finds them in memory.
+        context.decode(&[Row { token: 0, sequence: 0, position: 0, wants_logits: true }])?;
+        context.truncate(0, 0);
+
+        let drafter = batching.speculate.then(|| Drafter::new(&context, draft_model));
+        let mut worker = Worker {
+            model,
+            drafter: drafter.transpose()?,
+            context,
+            scheduler: Scheduler::new(Capacity { cells, slots, running, rows, rewinds }),
+            load: Load::default(),
+        };
+        worker.report_load();
+        Ok(worker)
+    }
+
+    fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Vec<Submission>>) {
+        loop {
+            let idle = self.scheduler.waiting() + self.scheduler.running() == 0;
+            if idle {
+                let Some(group) = inbox.blocking_recv() else { return };
+                self.accept(group);
+            }
+            while let Ok(group) = inbox.try_recv() {
+                self.accept(group);
+            }
+            self.step();
+        }
+    }
+
+    fn accept(&mut self, group: Vec<Submission>) {
+        let (vocab, cells) = (self.model.vocab(), self.context.options().cells);
+        for sequence in group.into_iter().filter_map(|new| new.accept(vocab, cells)) {
+            self.scheduler.add(sequence);
+        }
+    }
+
+    fn step(&mut self) {
+        self.scheduler.retain(&mut self.context, Job::is_wanted);
+        if let Some(drafter) = &mut self.drafter {
+            drafter.propose(&mut self.scheduler);
+        }
+        let chunks = self.scheduler.plan(&mut self.context);
+        self.report_load();
+        if !chunks.is_empty() {
+            self.compute(&chunks);
+        }
+    }
+
+    fn compute(&mut self, chunks: &[Chunk]) {
+        let rows = self.rows(chunks);
+        match (self.context.decode(&rows), chunks) {
+            (Ok(()), _) => {
+                let mut first_row = 0;
+                for chunk in chunks {
+                    self.settle(chunk, first_row);
+                    first_row += chunk.positions.len();
+                }
+            }
+            // Each alone, so that only the sequence at fault fails.
+            (Err(_), [_, _, ..]) if !self.model.has_running_state() => {
+                chunks.iter().for_each(|c| self.context.truncate(c.slot, c.positions.start));
+                chunks.chunks(1).for_each(|alone| self.compute(alone));
+            }
+            (Err(error), _) => {
+                for chunk in chunks {
+                    let sequence = self.scheduler.abandon(chunk.slot, &mut self.context);
+                    self.report_load();
+                    Job::end(sequence, Err(error.clone().into()));
+                }
+            }
+        }
+    }
+
+    fn rows(&mut self, chunks: &[Chunk]) -> Vec<Row> {
+        let mut rows = Vec::new();
+        for &Chunk { slot, ref positions, first_output } in chunks {
+            let sequence = self.scheduler.sequence(slot);
+            sequence.job.mark_started();
+            let tokens = sequence.tokens[positions.start..].iter().chain(&sequence.draft);
+            rows.extend(positions.clone().zip(tokens).map(|(position, &token)| Row {
+                token,
+                sequence: slot,
+                position,
+                wants_logits: position >= first_output,
+            }));
+        }
+        rows
+    }
+
+    /// Samples from a computed chunk, whose rows begin at `first_row`, and commits it.
+    fn settle(&mut self, chunk: &Chunk, first_row: usize) {
+        let sequence = self.scheduler.sequence(chunk.slot);
+        let (known, mut ending) = (chunk.first_output + 1, None::<Ending>);
+        // The logits after a drafted token count only if the reply has taken the same path.
+        while ending.is_none()
+            && sequence.tokens.len() <= chunk.positions.end
+            && sequence.draft.starts_with(&sequence.tokens[known..])
+        {
+            let row = first_row + sequence.tokens.len() - 1 - chunk.positions.start;
+            let logits = self.context.logits(row);
+            ending = sequence.job.advance(logits, &mut sequence.tokens, self.model.vocab());
+        }
+        if !sequence.draft.is_empty() {
+            let accepted = common_prefix(&sequence.draft, &sequence.tokens[known..]);
+            telemetry::count_drafts(sequence.draft.len(), accepted);
+        }
+
+        self.scheduler.commit(chunk, &mut self.context);
+        if let Some(ending) = ending {
+            let sequence = self.scheduler.finish(chunk.slot, &mut self.context);
+            self.report_load();
+            Job::end(sequence, ending);
+        }
+    }
+
+    fn report_load(&mut self) {
+        self.load.report(self.scheduler.waiting(), self.scheduler.running());
+    }
+}

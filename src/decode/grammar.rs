@@ -1,0 +1,138 @@
+//! Constrained output, on llguidance.
+
+use super::ChoiceError;
+use crate::TokenId;
+use crate::llama::Model;
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::{Value, json};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+/// The language that a reply must be in.
+#[derive(Clone, Debug, PartialEq)]
+pub enum GrammarSource {
+    JsonSchema(Value),
+    /// Matches the whole reply.
+    Regex(String),
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("grammar is not valid: {0}")]
+pub struct GrammarError(String);
+
+impl GrammarError {
+    fn new(cause: impl ToString) -> GrammarError {
+        GrammarError(cause.to_string())
+    }
+}
+
+/// Compiles grammars against one vocabulary. Making one takes a moment; keep it.
+pub struct GrammarCompiler(ParserFactory);
+
+impl GrammarCompiler {
+    pub fn new(model: Arc<Model>) -> Result<GrammarCompiler, GrammarError> {
+        let tokens: TokEnv = Arc::new(Tokens::new(model)?);
+        let mut factory = ParserFactory::new_simple(&tokens).map_err(GrammarError::new)?;
+        // Its log and its long errors quote the reply.
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(GrammarCompiler(factory))
+    }
+
+    pub fn compile(&self, source: GrammarSource) -> Result<Grammar, GrammarError> {
+        let grammar = match source {
+            GrammarSource::Regex(regex) => TopLevelGrammar::from_regex(&regex),
+            GrammarSource::JsonSchema(mut schema) => {
+                // One spelling of white space: a reply cannot run on in it, and all the text
+                // between two values is forced.
+                if let Some(schema) = schema.as_object_mut() {
+                    schema.entry("x-guidance").or_insert(json!({
+                        "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "
+                    }));
+                }
+                TopLevelGrammar::from_json_schema(schema)
+            }
+        };
+        let mut matcher = Matcher::new(self.0.create_parser(grammar));
+        // The first mask finds the faults that compiling does not, and is the slowest.
+        matcher.compute_mask_or_eos().map_err(GrammarError::new)?;
+        Ok(Grammar { matcher, forced: VecDeque::new() })
+    }
+}
+
+/// A compiled grammar, and how far one reply has got in it.
+pub struct Grammar {
+    matcher: Matcher,
+    /// Tokens that must come next.
+    forced: VecDeque<TokenId>,
+}
+
+impl Grammar {
+    /// The next token, if only one is allowed.
+    pub(super) fn forced(&mut self) -> Option<TokenId> {
+        if self.forced.is_empty() && !self.matcher.is_stopped() {
+            self.forced = self.matcher.compute_ff_tokens().into();
+        }
+        if self.forced.is_empty() && self.matcher.is_stopped() {
+            let end = self.matcher.tok_env().ok().map(|tokens| tokens.eos_token());
+            self.forced.extend(end);
+        }
+        self.forced.front().copied()
+    }
+
+    pub(super) fn allowed(&mut self) -> Result<SimpleVob, ChoiceError> {
+        match self.forced() {
+            Some(token) => self.matcher.tok_env().map(|t| t.tok_trie().singleton_token_set(token)),
+            None => self.matcher.compute_mask(),
+        }
+        .map_err(|error| ChoiceError::Grammar(error.to_string()))
+    }
+
+    pub(super) fn accept(&mut self, token: TokenId) -> Result<(), ChoiceError> {
+        self.forced.pop_front();
+        if self.matcher.is_stopped() {
+            return Ok(());
+        }
+        self.matcher.consume_token(token).map_err(|error| ChoiceError::Grammar(error.to_string()))
+    }
+}
+
+/// The model's vocabulary, as llguidance wants it.
+struct Tokens {
+    model: Arc<Model>,
+    trie: TokTrie,
+}
+
+impl Tokens {
+    fn new(model: Arc<Model>) -> Result<Tokens, GrammarError> {
+        let vocab = model.vocab();
+        let ids = 0..vocab.size() as TokenId;
+        let word = |id| {
+            let marker = vocab.is_special(id).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
+            marker.iter().chain(vocab.bytes(id)).copied().collect()
+        };
+        let words: Vec<Vec<u8>> = ids.clone().map(word).collect();
+        let mut ends: Vec<_> = ids.filter(|&id| vocab.ends_generation(id)).collect();
+        ends.sort_by_key(|&id| Some(id) != vocab.eos());
+        let &end = ends.first().ok_or(GrammarError::new("the model has no end-of-text token"))?;
+        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, end), &words);
+        Ok(Tokens { trie: trie.with_eos_tokens(&ends), model })
+    }
+}
+
+impl TokenizerEnv for Tokens {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.trie
+    }
+
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<TokenId> {
+        self.trie.tokenize_with_greedy_fallback(bytes, |text| {
+            let vocab = self.model.vocab();
+            let tokens = vocab.tokenize(text, false, false);
+            // This is the middle of a reply, but SentencePiece puts a space before any text.
+            let exact = tokens.iter().flat_map(|&token| vocab.bytes(token)).eq(text.as_bytes());
+            if exact { tokens } else { self.trie.greedy_tokenize(text.as_bytes()) }
+        })
+    }
+}

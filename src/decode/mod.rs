@@ -1,0 +1,21 @@
+//! From a row of logits to the next piece of a reply: sampling, grammars, text and stop strings.
+
+mod distribution;
+mod grammar;
+mod sampler;
+mod text;
+
+pub use grammar::{Grammar, GrammarCompiler, GrammarError, GrammarSource};
+pub(crate) use sampler::{Choice, Sampler};
+pub use sampler::{Draw, Logprobs, Penalties, Sampling, Scored};
+pub(crate) use text::ReplyText;
+pub use text::Stops;
+
+/// Why a reply cannot go on.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum ChoiceError {
+    #[error("no token is possible: all are masked, or the model's logits are not numbers")]
+    NoToken,
+    #[error("the grammar cannot go on: {0}")]
+    Grammar(String),
+}

@@ -1,0 +1,181 @@
+//! AVX2 with FMA and F16C: a vector is a pair of registers.
+
+use super::{LANES, Simd};
+use half::f16;
+use std::arch::x86_64::*;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub(super) fn detect() -> Option<Avx2> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Avx2(()))
+    }
+
+    pub fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn run<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `detect` has seen each of these features.
+        unsafe { run(body) }
+    }
+}
+
+type Floats = [__m256; 2];
+type Ints = [__m256i; 2];
+
+/// Evaluates an expression for both halves of a vector.
+macro_rules! halves {
+    ($half:ident => $body:expr) => {
+        [halves!($half = 0 => $body), halves!($half = 1 => $body)]
+    };
+    ($half:ident = $index:literal => $body:expr) => {{
+        let $half: usize = $index;
+        $body
+    }};
+}
+
+impl Simd for Avx2 {
+    const REGISTERS: usize = 8;
+    type Floats = Floats;
+    type Ints = Ints;
+
+    intrinsics! {
+        fn splat(value: f32) -> Floats = [_mm256_set1_ps(value); 2];
+        fn load(values: &[f32; LANES]) -> Floats =
+            halves!(h => _mm256_loadu_ps(values.as_ptr().add(8 * h)));
+        fn store(x: Floats, values: &mut [f32; LANES]) =
+            values.as_mut_ptr().cast::<Floats>().write_unaligned(x);
+        fn load_halves(values: &[f16; LANES]) -> Floats =
+            halves!(h => _mm256_cvtph_ps(_mm_loadu_si128(values.as_ptr().add(8 * h).cast())));
+        fn store_halves(x: Floats, values: &mut [f16; LANES]) = {
+            let narrow = halves!(h => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x[h]));
+            values.as_mut_ptr().cast::<[__m128i; 2]>().write_unaligned(narrow)
+        };
+        fn add(a: Floats, b: Floats) -> Floats = halves!(h => _mm256_add_ps(a[h], b[h]));
+        fn sub(a: Floats, b: Floats) -> Floats = halves!(h => _mm256_sub_ps(a[h], b[h]));
+        fn mul(a: Floats, b: Floats) -> Floats = halves!(h => _mm256_mul_ps(a[h], b[h]));
+        fn div(a: Floats, b: Floats) -> Floats = halves!(h => _mm256_div_ps(a[h], b[h]));
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats =
+            halves!(h => _mm256_fmadd_ps(a[h], b[h], c[h]));
+        fn max(a: Floats, b: Floats) -> Floats = halves!(h => _mm256_max_ps(a[h], b[h]));
+        fn at_least(a: Floats, b: Floats) -> u16 = u16::from_le_bytes(
+            halves!(h => _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_GE_OQ>(a[h], b[h])) as u8),
+        );
+        fn select(lanes: u16, a: Floats, b: Floats) -> Floats = halves!(h => {
+            let to_sign = _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24);
+            let signs = _mm256_sllv_epi32(_mm256_set1_epi32(i32::from(lanes) >> (8 * h)), to_sign);
+            _mm256_blendv_ps(b[h], a[h], _mm256_castsi256_ps(signs))
+        });
+        fn round(x: Floats) -> Ints = halves!(h => _mm256_cvtps_epi32(x[h]));
+        fn convert(x: Ints) -> Floats = halves!(h => _mm256_cvtepi32_ps(x[h]));
+        fn bits(x: Floats) -> Ints = halves!(h => _mm256_castps_si256(x[h]));
+        fn floats(bits: Ints) -> Floats = halves!(h => _mm256_castsi256_ps(bits[h]));
+
+        fn splat_int(value: i32) -> Ints = [_mm256_set1_epi32(value); 2];
+        fn load_bytes(bytes: &[u8; 4 * LANES]) -> Ints =
+            halves!(h => _mm256_loadu_si256(bytes.as_ptr().add(32 * h).cast()));
+        fn store_ints(x: Ints, values: &mut [i32; LANES]) =
+            values.as_mut_ptr().cast::<Ints>().write_unaligned(x);
+        fn store_narrow(x: Ints, values: &mut [i8; LANES]) = {
+            let shorts = halves!(h => {
+                _mm_packs_epi32(_mm256_castsi256_si128(x[h]), _mm256_extracti128_si256::<1>(x[h]))
+            });
+            _mm_storeu_si128(values.as_mut_ptr().cast(), _mm_packs_epi16(shorts[0], shorts[1]))
+        };
+        fn add_ints(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_add_epi32(a[h], b[h]));
+        fn sub_ints(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_sub_epi32(a[h], b[h]));
+        fn and(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_and_si256(a[h], b[h]));
+        fn or(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_or_si256(a[h], b[h]));
+        fn shift_left(x: Ints, bits: usize) -> Ints =
+            halves!(h => _mm256_sll_epi32(x[h], _mm_cvtsi32_si128(bits as i32)));
+        fn shift_right(x: Ints, bits: usize) -> Ints =
+            halves!(h => _mm256_srl_epi32(x[h], _mm_cvtsi32_si128(bits as i32)));
+        fn shift_right_signed(x: Ints, bits: usize) -> Ints =
+            halves!(h => _mm256_sra_epi32(x[h], _mm_cvtsi32_si128(bits as i32)));
+        fn max_shorts(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_max_epu16(a[h], b[h]));
+        fn pair_shorts(a: Ints, b: Ints) -> Ints =
+            halves!(h => _mm256_blend_epi16::<0xAA>(a[h], _mm256_slli_epi32::<16>(b[h])));
+        fn dot_shorts(sum: Ints, a: Ints, b: Ints) -> Ints =
+            halves!(h => _mm256_add_epi32(sum[h], _mm256_madd_epi16(a[h], b[h])));
+
+        fn exchange(a: Ints, b: Ints, run: usize) -> [Ints; 2] = match run {
+            1 => [
+                halves!(h => _mm256_blend_epi32::<0xAA>(a[h], _mm256_slli_epi64::<32>(b[h]))),
+                halves!(h => _mm256_blend_epi32::<0xAA>(_mm256_srli_epi64::<32>(a[h]), b[h])),
+            ],
+            2 => [
+                halves!(h => _mm256_unpacklo_epi64(a[h], b[h])),
+                halves!(h => _mm256_unpackhi_epi64(a[h], b[h])),
+            ],
+            4 => [
+                halves!(h => _mm256_permute2x128_si256::<0x20>(a[h], b[h])),
+                halves!(h => _mm256_permute2x128_si256::<0x31>(a[h], b[h])),
+            ],
+            _ => [[a[0], b[0]], [a[1], b[1]]],
+        };
+
+        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+
+    #[inline(always)]
+    fn dot_bytes<const V: usize, const T: usize>(
+        self,
+        sums: &mut [[Ints; V]; T],
+        weights: &[[Ints; V]],
+        inputs: [&[i32]; T],
+        bits: usize,
+    ) {
+        // `vpmaddubsw` saturates on whole bytes, so those are multiplied a nibble at a time.
+        if bits == 8 {
+            self.dot_bit_field(sums, weights, inputs, Some(0), 4);
+            self.dot_bit_field(sums, weights, inputs, Some(4), 4);
+        } else {
+            self.dot_bit_field(sums, weights, inputs, None, bits);
+        }
+    }
+}
+
+impl Avx2 {
+    /// [`Simd::dot_bytes`] for weights of up to 7 bits, or for the nibble at `shift` in each.
+    #[inline(always)]
+    fn dot_bit_field<const V: usize, const T: usize>(
+        self,
+        sums: &mut [[Ints; V]; T],
+        weights: &[[Ints; V]],
+        inputs: [&[i32]; T],
+        shift: Option<usize>,
+        bits: usize,
+    ) {
+        // So many products fit a 16-bit sum.
+        let run = 1 << (7 - bits);
+        let place = self.splat_int(0x0001_0001 << shift.unwrap_or(0));
+        for first in (0..weights.len()).step_by(run) {
+            let mut shorts = [[self.splat_int(0); V]; T];
+            for i in first..weights.len().min(first + run) {
+                for v in 0..V {
+                    let mut w = weights[i][v];
+                    if let Some(shift) = shift {
+                        w = self.and(self.shift_right(w, shift), self.splat_int(0x0F0F_0F0F));
+                    }
+                    for t in 0..T {
+                        let (x, sum) = (self.splat_int(inputs[t][i]), shorts[t][v]);
+                        // SAFETY: `self` exists only on a CPU with AVX2.
+                        shorts[t][v] = unsafe {
+                            halves!(h => _mm256_add_epi16(sum[h], _mm256_maddubs_epi16(w[h], x[h])))
+                        };
+                    }
+                }
+            }
+            for t in 0..T {
+                for v in 0..V {
+                    sums[t][v] = self.dot_shorts(sums[t][v], shorts[t][v], place);
+                }
+            }
+        }
+    }
+}

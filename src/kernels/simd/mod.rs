@@ -1,0 +1,263 @@
+//! The few vector operations that the kernels are written in, and the choice among their versions.
+
+/// Implements [`Simd`] methods as inlined expressions of intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $type),*) $(-> $result)? {
+            // SAFETY: `self` exists only on a CPU with these instructions, and each pointer comes
+            // from a reference to an array of the vector's size.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+mod avx512;
+mod portable;
+
+use half::f16;
+
+pub const LANES: usize = 16;
+
+/// An instruction set that this CPU has: only detection makes one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isa {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    /// Plain Rust: the meaning of each operation, which tests hold the others to.
+    Portable(portable::Portable),
+}
+
+impl Isa {
+    /// The sets of this CPU, fastest first.
+    pub fn available() -> impl Iterator<Item = Isa> {
+        let sets = [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Isa::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Isa::Avx2),
+            Some(Isa::Portable(portable::Portable)),
+        ];
+        sets.into_iter().flatten()
+    }
+
+    pub fn best() -> Isa {
+        Isa::available().next().expect("the portable set runs anywhere")
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2(_) => "avx2",
+            Isa::Portable(_) => "portable",
+        }
+    }
+
+    pub fn is_vectorized(self) -> bool {
+        !matches!(self, Isa::Portable(_))
+    }
+}
+
+/// Compiles `$body` once for each instruction set, and runs the version for `$isa`.
+///
+/// Only inlined code gets the set's instructions. So every function that takes a [`Simd`] is
+/// `#[inline(always)]`, and loops are written as loops, not as closures for iterators.
+macro_rules! vectorize {
+    ($isa:expr, |$simd:ident| $body:expr) => {
+        match $isa {
+            #[cfg(target_arch = "x86_64")]
+            $crate::kernels::Isa::Avx512($simd) => $simd.enter(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::kernels::Isa::Avx2($simd) => $simd.enter(
+                #[inline(always)]
+                || $body,
+            ),
+            $crate::kernels::Isa::Portable($simd) => $simd.enter(|| $body),
+        }
+    };
+}
+pub(super) use vectorize;
+
+/// The bits of one vector, on a cache line of their own.
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+pub struct Line(pub [i32; LANES]);
+
+/// Operations on vectors of [`LANES`] 32-bit lanes.
+pub trait Simd: Copy {
+    /// How many such vectors the registers hold.
+    const REGISTERS: usize;
+    type Floats: Copy;
+    type Ints: Copy;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, values: &[f32; LANES]) -> Self::Floats;
+    fn store(self, x: Self::Floats, values: &mut [f32; LANES]);
+    fn load_halves(self, values: &[f16; LANES]) -> Self::Floats;
+    fn store_halves(self, x: Self::Floats, values: &mut [f16; LANES]);
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`, rounded once.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// Gives `b` if either is NaN.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// A bit for each lane in which `a >= b`.
+    fn at_least(self, a: Self::Floats, b: Self::Floats) -> u16;
+    /// `a` in the lanes whose bit is set, and `b` in the others.
+    fn select(self, lanes: u16, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// To the nearest integer, ties to even.
+    fn round(self, x: Self::Floats) -> Self::Ints;
+    fn convert(self, x: Self::Ints) -> Self::Floats;
+    fn bits(self, x: Self::Floats) -> Self::Ints;
+    fn floats(self, bits: Self::Ints) -> Self::Floats;
+
+    fn splat_int(self, value: i32) -> Self::Ints;
+    fn load_bytes(self, bytes: &[u8; 4 * LANES]) -> Self::Ints;
+    fn store_ints(self, x: Self::Ints, values: &mut [i32; LANES]);
+    /// Stores each lane, which must lie in `i8`'s range, as one byte.
+    fn store_narrow(self, x: Self::Ints, values: &mut [i8; LANES]);
+    fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn sub_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn shift_left(self, x: Self::Ints, bits: usize) -> Self::Ints;
+    /// Shifts zeros in.
+    fn shift_right(self, x: Self::Ints, bits: usize) -> Self::Ints;
+    /// Copies the sign in.
+    fn shift_right_signed(self, x: Self::Ints, bits: usize) -> Self::Ints;
+    /// The greater of each pair of `u16`s.
+    fn max_shorts(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// The low 16 bits of each lane of `a` and of `b`, side by side.
+    fn pair_shorts(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Adds to each lane of `sum` the two products of the `i16`s in that lane of `a` and `b`.
+    fn dot_shorts(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+
+    /// Cuts both vectors into runs of `run` lanes (1, 2, 4 or 8), and swaps the odd runs of `a`
+    /// with the even runs of `b`.
+    fn exchange(self, a: Self::Ints, b: Self::Ints, run: usize) -> [Self::Ints; 2];
+
+    /// Adds to each lane of `sums[t][v]`, for every `i`, the four products of the unsigned bytes in
+    /// that lane of `weights[i][v]` and the signed bytes of `inputs[t][i]`. The weights have at
+    /// most `bits` bits, and there are at most eight of `i`.
+    fn dot_bytes<const V: usize, const T: usize>(
+        self,
+        sums: &mut [[Self::Ints; V]; T],
+        weights: &[[Self::Ints; V]],
+        inputs: [&[i32]; T],
+        bits: usize,
+    );
+
+    /// Starts to bring a cache line near. The address need not be valid.
+    fn prefetch(self, address: *const u8);
+
+    #[inline(always)]
+    fn load_line(self, line: &Line) -> Self::Ints {
+        self.load_bytes(bytemuck::cast_ref(line))
+    }
+
+    #[inline(always)]
+    fn lanes(self, x: Self::Floats) -> [f32; LANES] {
+        let mut values = [0.0; LANES];
+        self.store(x, &mut values);
+        values
+    }
+
+    #[inline(always)]
+    fn abs(self, x: Self::Floats) -> Self::Floats {
+        self.floats(self.and(self.bits(x), self.splat_int(i32::MAX)))
+    }
+
+    /// 2 to the power of `exponent`, which lies in -127..=127. The least gives zero.
+    #[inline(always)]
+    fn power_of_two(self, exponent: Self::Ints) -> Self::Floats {
+        self.floats(self.shift_left(self.add_ints(exponent, self.splat_int(127)), 23))
+    }
+
+    /// 2 to the power of `x`, which is at most 127, to about one part in four million. Gives
+    /// exactly zero from -127 down.
+    #[inline(always)]
+    fn exp2(self, x: Self::Floats) -> Self::Floats {
+        let x = self.max(self.splat(-127.0), x);
+        let whole = self.round(x);
+        let fraction = self.sub(x, self.convert(whole));
+        // A minimax fit on -0.5..=0.5.
+        let mut power = self.splat(0.001_326_472_7);
+        for term in [0.009_671_513, 0.055_507_336, 0.240_222_42, std::f32::consts::LN_2, 1.0] {
+            power = self.mul_add(power, fraction, self.splat(term));
+        }
+        self.mul(power, self.power_of_two(whole))
+    }
+
+    /// Folds the lanes of `x` into one value, which fills every lane of the result.
+    #[inline(always)]
+    fn fold(self, x: Self::Floats, how: Fold) -> Self::Floats {
+        let mut x = self.bits(x);
+        for run in [8, 4, 2, 1] {
+            x = how.join(self, self.exchange(x, x, run));
+        }
+        self.floats(x)
+    }
+
+    /// Folds the lanes of each vector, for a quarter of what that costs one by one. Lane `i` of
+    /// the result belongs to `vectors[i]`.
+    #[inline(always)]
+    fn fold_each(self, mut vectors: [Self::Ints; LANES], how: Fold) -> Self::Ints {
+        unroll!(run in [8, 4, 2, 1] => for i in 0..run {
+            vectors[i] = how.join(self, self.exchange(vectors[i], vectors[i + run], run));
+        });
+        vectors[0]
+    }
+
+    #[inline(always)]
+    fn transpose(self, vectors: &mut [Self::Ints; LANES]) {
+        unroll!(run in [8, 4, 2, 1] => for pair in 0..LANES / 2 {
+            let i = pair + pair / run * run;
+            [vectors[i], vectors[i + run]] = self.exchange(vectors[i], vectors[i + run], run);
+        });
+    }
+}
+
+/// Repeats a loop's body for each value, where the compiler must see that value as a constant.
+macro_rules! unroll {
+    ($name:ident in [$($value:expr),*] => $body:expr) => {$({
+        let $name: usize = $value;
+        $body;
+    })*};
+}
+pub(super) use unroll;
+
+/// How lanes are folded together.
+#[derive(Clone, Copy)]
+pub enum Fold {
+    Sum,
+    Max,
+    IntSum,
+    ShortMax,
+}
+
+impl Fold {
+    #[inline(always)]
+    fn join<S: Simd>(self, s: S, [a, b]: [S::Ints; 2]) -> S::Ints {
+        match self {
+            Fold::Sum => s.bits(s.add(s.floats(a), s.floats(b))),
+            Fold::Max => s.bits(s.max(s.floats(a), s.floats(b))),
+            Fold::IntSum => s.add_ints(a, b),
+            Fold::ShortMax => s.max_shorts(a, b),
+        }
+    }
+}

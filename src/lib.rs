@@ -1,0 +1,19 @@
+//! A Text Generation Inference backend for GGUF models, with its own CPU kernels under llama.cpp.
+//!
+//! The modules form layers, and each imports only from those below it.
+
+pub mod backend;
+
+mod schedule;
+
+pub mod decode;
+
+pub mod model;
+
+#[allow(unsafe_code)]
+pub mod llama;
+
+pub mod kernels;
+
+/// A token's index in the vocabulary.
+pub type TokenId = u32;

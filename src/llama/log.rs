@@ -1,0 +1,62 @@
+//! llama.cpp's log, forwarded to `tracing`.
+
+use super::sys;
+use std::cell::RefCell;
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr;
+
+thread_local! {
+    static LOG: RefCell<Log> = RefCell::default();
+}
+
+#[derive(Default)]
+struct Log {
+    /// llama.cpp writes some lines in pieces.
+    line: String,
+    level: sys::ggml_log_level,
+    first_error: Option<String>,
+}
+
+impl Log {
+    fn write(&mut self, level: sys::ggml_log_level, text: &str) {
+        if level != sys::GGML_LOG_LEVEL_CONT {
+            self.level = level;
+        }
+        self.line.push_str(text);
+        if !text.ends_with('\n') {
+            return;
+        }
+        let line = self.line.trim();
+        // Its information is a few hundred lines for each model, so it goes one level down.
+        match self.level {
+            sys::GGML_LOG_LEVEL_ERROR => {
+                tracing::error!(target: "llama.cpp", "{line}");
+                self.first_error.get_or_insert_with(|| line.to_owned());
+            }
+            sys::GGML_LOG_LEVEL_WARN => tracing::warn!(target: "llama.cpp", "{line}"),
+            sys::GGML_LOG_LEVEL_INFO => tracing::debug!(target: "llama.cpp", "{line}"),
+            _ => tracing::trace!(target: "llama.cpp", "{line}"),
+        }
+        self.line.clear();
+    }
+}
+
+pub(super) fn forward() {
+    unsafe extern "C" fn write(level: sys::ggml_log_level, text: *const c_char, _: *mut c_void) {
+        // SAFETY: llama.cpp passes a terminated string that outlives the call.
+        let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
+        // A thread that is ending has lost its log, and its last lines with it.
+        let _ = LOG.try_with(|log| log.borrow_mut().write(level, &text));
+    }
+    // SAFETY: the callback is a plain function and reads no user data.
+    unsafe { sys::llama_log_set(Some(write), ptr::null_mut()) };
+}
+
+/// Runs a call whose failure llama.cpp explains only in its log, and returns that explanation.
+pub(super) fn explained<T>(call: impl FnOnce() -> Option<T>) -> Result<T, String> {
+    LOG.with_borrow_mut(|log| log.first_error = None);
+    call().ok_or_else(|| {
+        let cause = LOG.with_borrow_mut(|log| log.first_error.take());
+        cause.unwrap_or_else(|| "llama.cpp gave no reason".to_owned())
+    })
+}

@@ -1,0 +1,38 @@
+//! Safe owners of llama.cpp's handles.
+//!
+//! llama.cpp aborts the process on much of what it dislikes, so every argument is checked here,
+//! before it crosses the C boundary.
+
+mod context;
+mod log;
+mod model;
+mod vocab;
+
+pub use context::{Context, ContextOptions, DecodeError, Row};
+pub use model::{Kernels, Model};
+pub use vocab::Vocab;
+
+use llama_cpp_sys_2 as sys;
+use std::path::PathBuf;
+use std::sync::Once;
+
+/// Why a model or a context could not be made.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot load {}: {cause}", path.display())]
+    Load { path: PathBuf, cause: String },
+    #[error("cannot create a context of {cells} tokens: {cause}")]
+    Context { cells: usize, cause: String },
+    #[error("this CPU lacks the instructions for the {0} kernels")]
+    UnsupportedKernels(&'static str),
+}
+
+/// Starts llama.cpp, once for the process.
+fn init() {
+    static START: Once = Once::new();
+    START.call_once(|| {
+        log::forward();
+        // SAFETY: takes no arguments, and `Once` keeps it from running twice.
+        unsafe { sys::llama_backend_init() };
+    });
+}

@@ -1,0 +1,189 @@
+//! A loaded model: its weights, its vocabulary and its facts.
+
+use super::{Error, Vocab, log, sys};
+use crate::kernels::Isa;
+use std::ffi::{CStr, CString};
+use std::path::Path;
+use std::ptr::{self, NonNull};
+
+/// Whose kernels compute a model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+pub enum Kernels {
+    /// Ours, for the best instruction set of this CPU.
+    #[default]
+    Auto,
+    /// llama.cpp's own.
+    Stock,
+    /// Ours, for AVX2.
+    Avx2,
+    /// Ours, for AVX-512 with VNNI.
+    Avx512,
+}
+
+impl Kernels {
+    /// The instruction set for our kernels, or `None` for llama.cpp's.
+    fn isa(self) -> Result<Option<Isa>, Error> {
+        let named = |name| {
+            let isa = Isa::available().find(|isa| isa.name() == name);
+            isa.map(Some).ok_or(Error::UnsupportedKernels(name))
+        };
+        match self {
+            Kernels::Auto => Ok(Some(Isa::best()).filter(|isa| isa.is_vectorized())),
+            Kernels::Stock => Ok(None),
+            Kernels::Avx2 => named("avx2"),
+            Kernels::Avx512 => named("avx512"),
+        }
+    }
+}
+
+/// A model that llama.cpp has loaded.
+pub struct Model {
+    raw: NonNull<sys::llama_model>,
+    vocab: Vocab,
+    isa: Option<Isa>,
+}
+
+// SAFETY: llama.cpp never changes a model after loading it, and ties it to no thread.
+unsafe impl Send for Model {}
+// SAFETY: as above.
+unsafe impl Sync for Model {}
+
+impl Model {
+    /// Loads a GGUF file, or a split one by its first part.
+    pub fn load(path: &Path, kernels: Kernels) -> Result<Model, Error> {
+        Model::load_with(path, kernels.isa()?, false)
+    }
+
+    /// Loads a file's vocabulary and metadata, without the weights that a context needs.
+    pub fn load_vocab(path: &Path) -> Result<Model, Error> {
+        Model::load_with(path, None, true)
+    }
+
+    fn load_with(path: &Path, isa: Option<Isa>, vocab_only: bool) -> Result<Model, Error> {
+        super::init();
+        let failed = |cause| Error::Load { path: path.to_owned(), cause };
+        let c_path = CString::new(path.as_os_str().as_encoded_bytes())
+            .map_err(|error| failed(error.to_string()))?;
+
+        // SAFETY: returns a plain value.
+        let mut params = unsafe { sys::llama_model_default_params() };
+        params.vocab_only = vocab_only;
+        // Without a callback, llama.cpp draws its progress into the log.
+        extern "C" fn go_on(_: f32, _: *mut std::ffi::c_void) -> bool {
+            true
+        }
+        params.progress_callback = Some(go_on);
+
+        let raw = log::explained(|| {
+            // SAFETY: the path and the list of devices outlive the call.
+            NonNull::new(unsafe { sys::llama_model_load_from_file(c_path.as_ptr(), params) })
+        });
+        let raw = raw.map_err(failed)?;
+        // SAFETY: the vocabulary lives as long as the model, and is only ever lent out by it.
+        let vocab = unsafe { Vocab::new(sys::llama_model_get_vocab(raw.as_ptr())) };
+        Ok(Model { raw, vocab, isa })
+    }
+
+    pub fn vocab(&self) -> &Vocab {
+        &self.vocab
+    }
+
+    /// The instruction set of our kernels, or `None` if llama.cpp's own compute this model.
+    pub fn isa(&self) -> Option<Isa> {
+        self.isa
+    }
+
+    /// A metadata value as text. llama.cpp keeps no arrays.
+    pub fn metadata(&self, key: &str) -> Option<String> {
+        let key = CString::new(key).ok()?;
+        let read = |buffer: &mut [u8]| {
+            let (start, size) = (buffer.as_mut_ptr().cast(), buffer.len());
+            // SAFETY: at most `size` bytes are written.
+            unsafe { sys::llama_model_meta_val_str(self.raw(), key.as_ptr(), start, size) }
+        };
+        let length = usize::try_from(read(&mut [])).ok()?;
+        let mut value = vec![0; length + 1];
+        read(&mut value);
+        Some(String::from_utf8_lossy(&value[..length]).into_owned())
+    }
+
+    /// The source of the Jinja chat template, if the file has one.
+    pub fn chat_template(&self) -> Option<String> {
+        // SAFETY: a null name selects the default; the result is null or a string in the model.
+        let source = unsafe {
+            let source = sys::llama_model_chat_template(self.raw(), ptr::null());
+            (!source.is_null()).then(|| CStr::from_ptr(source))
+        };
+        source.map(|source| source.to_string_lossy().into_owned())
+    }
+
+    /// The size of the weights in the file.
+    pub fn weight_bytes(&self) -> u64 {
+        self.ask(sys::llama_model_size)
+    }
+
+    /// The longest sequence that the model was trained on.
+    pub fn trained_context(&self) -> usize {
+        self.count(sys::llama_model_n_ctx_train)
+    }
+
+    /// How far back a token sees, in the layers that limit it.
+    pub fn sliding_window(&self) -> Option<usize> {
+        Some(self.count(sys::llama_model_n_swa)).filter(|&window| window > 0)
+    }
+
+    /// Whether some layers keep a running state, which cannot be wound back to an earlier token.
+    pub fn has_running_state(&self) -> bool {
+        self.ask(sys::llama_model_is_recurrent) || self.ask(sys::llama_model_is_hybrid)
+    }
+
+    /// Whether the model continues a prompt token by token, as a plain decoder does.
+    pub fn generates_text(&self) -> bool {
+        self.ask(sys::llama_model_has_decoder)
+            && !self.ask(sys::llama_model_has_encoder)
+            && !self.ask(sys::llama_model_is_diffusion)
+            && self.architecture_value("attention.causal") != Some(false)
+    }
+
+    /// An upper estimate of what one token takes in the KV pool.
+    pub fn cell_bytes(&self) -> u64 {
+        if self.ask(sys::llama_model_is_recurrent) {
+            return 0;
+        }
+        let heads = self.count(sys::llama_model_n_head).max(1);
+        let head_size = |key| {
+            self.architecture_value(key).unwrap_or(self.count(sys::llama_model_n_embd) / heads)
+        };
+        let head = head_size("attention.key_length") + head_size("attention.value_length");
+        // llama.cpp reports the first layer, which in a hybrid model may have no attention.
+        let kv_heads = Some(self.count(sys::llama_model_n_head_kv)).filter(|&heads| heads > 0);
+        let values = self.count(sys::llama_model_n_layer) * kv_heads.unwrap_or(heads) * head;
+        (values * size_of::<half::f16>()) as u64
+    }
+
+    fn architecture_value<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
+        let architecture = self.metadata("general.architecture")?;
+        self.metadata(&format!("{architecture}.{key}"))?.parse().ok()
+    }
+
+    fn ask<T>(&self, getter: unsafe extern "C" fn(*const sys::llama_model) -> T) -> T {
+        // SAFETY: a getter only reads the model.
+        unsafe { getter(self.raw()) }
+    }
+
+    fn count(&self, getter: unsafe extern "C" fn(*const sys::llama_model) -> i32) -> usize {
+        self.ask(getter).try_into().unwrap_or(0)
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::llama_model {
+        self.raw.as_ptr()
+    }
+}
+
+impl Drop for Model {
+    fn drop(&mut self) {
+        // SAFETY: contexts keep their model alive, so none is left.
+        unsafe { sys::llama_model_free(self.raw()) };
+    }
+}

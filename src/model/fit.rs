@@ -1,0 +1,164 @@
+//! Threads, the KV pool and token limits that follow the model and the host.
+
+use crate::llama::Model;
+use std::num::NonZeroUsize;
+use std::thread;
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+/// llama.cpp sizes its pool in multiples of this.
+const POOL_STEP: usize = 256;
+/// The default pool takes at most this part of the host's memory.
+const POOL_SHARE: u64 = 8;
+/// The default pool has no more cells than this, since llama.cpp scans them all at each step.
+const DEFAULT_MAX_CELLS: usize = 32_768;
+
+/// What the operator has fixed. The rest is chosen.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Wishes {
+    pub threads: Option<NonZeroUsize>,
+    /// Tokens in the KV pool: TGI's `max_batch_total_tokens`.
+    pub pool_tokens: Option<NonZeroUsize>,
+    pub max_total_tokens: Option<NonZeroUsize>,
+    pub max_input_tokens: Option<NonZeroUsize>,
+}
+
+/// The sizes to serve with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fit {
+    pub threads: usize,
+    pub pool_tokens: usize,
+    pub pool_bytes: u64,
+    /// Of one request: its prompt and its reply together.
+    pub max_total_tokens: usize,
+    pub max_input_tokens: usize,
+}
+
+#[derive(Debug, thiserror::Error, PartialEq, Eq)]
+pub enum FitError {
+    #[error("cannot read this host's memory size: {0}")]
+    Host(String),
+    #[error("--max-total-tokens {0} is more than --max-batch-total-tokens {1}")]
+    TotalOverPool(usize, usize),
+    #[error("--max-input-tokens {0} leaves no room for a reply within {1} total tokens")]
+    InputOverTotal(usize, usize),
+    #[error(
+        "the weights ({} MiB) and a KV pool of {tokens} tokens ({} MiB) do not fit in {} MiB of \
+         memory", .weights >> 20, .pool >> 20, .memory >> 20
+    )]
+    OutOfMemory { weights: u64, tokens: usize, pool: u64, memory: u64 },
+}
+
+/// What a model asks of a host.
+#[derive(Clone, Copy, Debug)]
+pub struct Needs {
+    weight_bytes: u64,
+    cell_bytes: u64,
+    trained_context: usize,
+}
+
+impl Needs {
+    /// The needs of a model, with those of the one that drafts for it.
+    pub fn of(model: &Model, draft: Option<&Model>) -> Needs {
+        Needs {
+            weight_bytes: model.weight_bytes() + draft.map_or(0, Model::weight_bytes),
+            cell_bytes: model.cell_bytes() + draft.map_or(0, Model::cell_bytes),
+            trained_context: model.trained_context(),
+        }
+    }
+}
+
+/// What this process may use.
+#[derive(Clone, Copy, Debug)]
+pub struct Host {
+    cores: usize,
+    memory_bytes: u64,
+}
+
+impl Host {
+    pub fn detect() -> Result<Host, FitError> {
+        let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+        let system =
+            System::new_with_specifics(memory).map_err(|e| FitError::Host(e.to_string()))?;
+        let allowed = thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        Ok(Host {
+            // Two threads on one core share its vector units, and gain nothing.
+            cores: System::physical_core_count().map_or(allowed, |cores| cores.clamp(1, allowed)),
+            memory_bytes: system.cgroup_limits().map_or(system.total_memory(), |l| l.total_memory),
+        })
+    }
+}
+
+impl Wishes {
+    pub fn fit(self, needs: Needs, host: Host) -> Result<Fit, FitError> {
+        let [threads, pool, total, input] =
+            [self.threads, self.pool_tokens, self.max_total_tokens, self.max_input_tokens]
+                .map(|wish| wish.map(NonZeroUsize::get));
+
+        let pool = pool.unwrap_or_else(|| {
+            let spare = host.memory_bytes.saturating_sub(needs.weight_bytes);
+            let budget = (host.memory_bytes / POOL_SHARE).min(spare / 2);
+            let cells = (budget / needs.cell_bytes.max(1)).min(DEFAULT_MAX_CELLS as u64) as usize;
+            let longest_wish = total.or(input.map(|input| input.saturating_add(1)));
+            (cells - cells % POOL_STEP).max(longest_wish.unwrap_or(POOL_STEP))
+        });
+        let total = total.unwrap_or(pool.min(needs.trained_context));
+        if total > pool {
+            return Err(FitError::TotalOverPool(total, pool));
+        }
+        let input = input.unwrap_or(total.saturating_sub(1).max(1));
+        if input >= total {
+            return Err(FitError::InputOverTotal(input, total));
+        }
+
+        let tokens = pool.checked_next_multiple_of(POOL_STEP).unwrap_or(pool);
+        let (weights, memory) = (needs.weight_bytes, host.memory_bytes);
+        let pool = needs.cell_bytes.saturating_mul(tokens as u64);
+        if weights.saturating_add(pool) > memory {
+            return Err(FitError::OutOfMemory { weights, tokens, pool, memory });
+        }
+        Ok(Fit {
+            threads: threads.unwrap_or(host.cores),
+            pool_tokens: tokens,
+            pool_bytes: pool,
+            max_total_tokens: total,
+            max_input_tokens: input,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: u64 = 1 << 30;
+    const NEEDS: Needs = Needs { weight_bytes: GIB, cell_bytes: 1 << 17, trained_context: 8192 };
+
+    fn fit(memory_bytes: u64, [pool, total, input]: [usize; 3]) -> Result<[usize; 3], FitError> {
+        let [pool_tokens, max_total_tokens, max_input_tokens] =
+            [pool, total, input].map(NonZeroUsize::new);
+        let wishes = Wishes { threads: None, pool_tokens, max_total_tokens, max_input_tokens };
+        let fit = wishes.fit(NEEDS, Host { cores: 4, memory_bytes })?;
+        Ok([fit.pool_tokens, fit.max_total_tokens, fit.max_input_tokens])
+    }
+
+    #[test]
+    fn the_default_pool_is_a_modest_share_of_memory() {
+        assert_eq!(fit(16 * GIB, [0; 3]), Ok([16_384, 8192, 8191]));
+        assert_eq!(fit(2 * GIB, [0; 3]), Ok([2048, 2048, 2047]));
+        assert_eq!(fit(512 * GIB, [0; 3]), Ok([DEFAULT_MAX_CELLS, 8192, 8191]));
+    }
+
+    #[test]
+    fn the_default_pool_grows_to_hold_the_longest_request() {
+        assert_eq!(fit(2 * GIB, [0, 5000, 0]), Ok([5120, 5000, 4999]));
+        assert_eq!(fit(2 * GIB, [0, 0, 3000]), Ok([3072, 3001, 3000]));
+    }
+
+    #[test]
+    fn wishes_that_cannot_hold_are_refused() {
+        assert_eq!(fit(16 * GIB, [1024, 2048, 0]), Err(FitError::TotalOverPool(2048, 1024)));
+        assert_eq!(fit(16 * GIB, [0, 100, 100]), Err(FitError::InputOverTotal(100, 100)));
+        assert!(matches!(fit(GIB, [0; 3]), Err(FitError::OutOfMemory { .. })));
+        assert!(matches!(fit(GIB, [usize::MAX, 0, 0]), Err(FitError::OutOfMemory { .. })));
+    }
+}

@@ -1,0 +1,3 @@
+//! Finding a model, and fitting it to the host.
+
+pub mod fit;

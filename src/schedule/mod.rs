@@ -1,0 +1,282 @@
+//! Which tokens each step computes. A pure state machine: no clock, no tokio and no llama.cpp.
+//!
+//! There are no phases. Each sequence has a count of computed tokens that chases the count of
+//! tokens it holds, under one budget. That rule covers chunked prompts, cache hits, preemption,
+//! drafts and forced tokens.
+
+mod pool;
+#[cfg(test)]
+mod simulation;
+
+pub use pool::{BLOCK, Memory, Scope, Slot};
+
+use crate::TokenId;
+use pool::Pool;
+use std::collections::VecDeque;
+use std::ops::Range;
+
+/// Beside live streams a step takes at most this many prompt tokens, so that they keep flowing.
+pub const PROMPT_TOKENS_BESIDE_STREAMS: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    /// Tokens in the KV pool.
+    pub cells: usize,
+    /// Sequences that the pool can hold, running or cached. More than `running`.
+    pub slots: usize,
+    pub running: usize,
+    /// Tokens in one step. At least `running`.
+    pub rows: usize,
+    /// Whether a sequence can be cut back to an earlier token. A running state cannot.
+    pub rewinds: bool,
+}
+
+/// A request in the scheduler's care.
+pub struct Sequence<J> {
+    /// The prompt, and the reply so far.
+    pub tokens: Vec<TokenId>,
+    /// A guess at what follows `tokens`, for the next step to check if it has room.
+    pub draft: Vec<TokenId>,
+    pub job: J,
+    prompt_length: usize,
+    scope: Scope,
+    cached: Option<usize>,
+}
+
+impl<J> Sequence<J> {
+    pub fn new(prompt: Vec<TokenId>, scope: Scope, job: J) -> Sequence<J> {
+        let prompt_length = prompt.len();
+        Sequence { tokens: prompt, draft: Vec::new(), job, prompt_length, scope, cached: None }
+    }
+
+    /// How much of the prompt came from the cache.
+    pub fn cached_tokens(&self) -> usize {
+        self.cached.unwrap_or(0)
+    }
+
+    fn is_streaming(&self) -> bool {
+        self.tokens.len() > self.prompt_length
+    }
+
+    /// What a cache may cover. The last token is computed in any case, for its logits.
+    fn reusable(&self) -> &[TokenId] {
+        &self.tokens[..(self.tokens.len() - 1) / BLOCK * BLOCK]
+    }
+}
+
+/// One sequence's part in a step.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Chunk {
+    pub slot: Slot,
+    /// Positions to compute: of the sequence's tokens and, past their end, of its draft.
+    pub positions: Range<usize>,
+    /// From this position on, logits are wanted.
+    pub first_output: usize,
+}
+
+struct Running<J> {
+    slot: Slot,
+    sequence: Sequence<J>,
+}
+
+pub struct Scheduler<J> {
+    capacity: Capacity,
+    pool: Pool,
+    waiting: VecDeque<Sequence<J>>,
+    /// Oldest first.
+    running: Vec<Running<J>>,
+}
+
+impl<J> Scheduler<J> {
+    pub fn new(capacity: Capacity) -> Scheduler<J> {
+        assert!(capacity.running < capacity.slots && capacity.running <= capacity.rows);
+        let pool = Pool::new(capacity.cells, capacity.slots, capacity.rewinds);
+        Scheduler { capacity, pool, waiting: VecDeque::new(), running: Vec::new() }
+    }
+
+    /// Queues a sequence, which must never grow past the pool's size.
+    pub fn add(&mut self, sequence: Sequence<J>) {
+        self.waiting.push_back(sequence);
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    pub fn running(&self) -> usize {
+        self.running.len()
+    }
+
+    /// The sequences that lack only the next token, and so could check a draft.
+    pub fn draftable(&mut self) -> impl Iterator<Item = (Slot, &mut Sequence<J>)> {
+        let (pool, rewinds) = (&self.pool, self.capacity.rewinds);
+        self.running
+            .iter_mut()
+            .map(|running| (running.slot, &mut running.sequence))
+            .filter(move |(slot, s)| rewinds && pool.tokens(*slot).len() + 1 == s.tokens.len())
+    }
+
+    /// Tokens that running sequences hold and have not computed.
+    pub fn backlog(&self) -> usize {
+        self.running.iter().map(|running| self.pending(running)).sum()
+    }
+
+    /// Drops the sequences whose job is no longer `wanted`.
+    pub fn retain(&mut self, memory: &mut impl Memory, wanted: impl Fn(&J) -> bool) {
+        self.waiting.retain(|sequence| wanted(&sequence.job));
+        for gone in self.running.extract_if(.., |running| !wanted(&running.sequence.job)) {
+            self.pool.release(gone.slot, memory);
+        }
+    }
+
+    /// Decides the next step, and makes room for it. Is empty only if there are no sequences.
+    pub fn plan(&mut self, memory: &mut impl Memory) -> Vec<Chunk> {
+        self.grow_running(memory);
+        self.admit(memory);
+        let counts = self.share_budget();
+        let mut spare = self.capacity.rows - counts.iter().sum::<usize>();
+
+        let mut chunks = Vec::new();
+        for (Running { slot, sequence }, count) in self.running.iter_mut().zip(counts) {
+            let (start, length) = (self.pool.tokens(*slot).len(), sequence.tokens.len());
+            let drafts = if start + count == length { sequence.draft.len().min(spare) } else { 0 };
+            let fits = self.pool.reserve(*slot, length + drafts, memory);
+            sequence.draft.truncate(if fits { drafts } else { 0 });
+            spare -= sequence.draft.len();
+            if count > 0 {
+                let positions = start..start + count + sequence.draft.len();
+                chunks.push(Chunk { slot: *slot, positions, first_output: length - 1 });
+            }
+        }
+        chunks
+    }
+
+    /// The running sequence in a slot.
+    pub fn sequence(&mut self, slot: Slot) -> &mut Sequence<J> {
+        let index = self.index(slot);
+        &mut self.running[index].sequence
+    }
+
+    /// Records that `chunk` was computed, once the tokens that it gave are in its sequence.
+    pub fn commit(&mut self, chunk: &Chunk, memory: &mut impl Memory) {
+        let index = self.index(chunk.slot);
+        let sequence = &mut self.running[index].sequence;
+        let draft = std::mem::take(&mut sequence.draft);
+        let accepted = common_prefix(&draft, &sequence.tokens[chunk.first_output + 1..]);
+        let end = chunk.positions.end - (draft.len() - accepted);
+        if end < chunk.positions.end {
+            memory.truncate(chunk.slot, end);
+        }
+        self.pool.extend(chunk.slot, &sequence.tokens[chunk.positions.start..end]);
+        if !self.capacity.rewinds && !sequence.is_streaming() && end == sequence.reusable().len() {
+            self.pool.snapshot(chunk.slot, memory);
+        }
+    }
+
+    /// Ends a sequence. What it has computed stays in the cache.
+    pub fn finish(&mut self, slot: Slot, memory: &mut impl Memory) -> Sequence<J> {
+        self.pool.release(slot, memory);
+        self.running.remove(self.index(slot)).sequence
+    }
+
+    /// Ends a sequence whose cells cannot be trusted.
+    pub fn abandon(&mut self, slot: Slot, memory: &mut impl Memory) -> Sequence<J> {
+        self.pool.clear(slot, memory);
+        self.running.remove(self.index(slot)).sequence
+    }
+
+    fn index(&self, slot: Slot) -> usize {
+        self.running.iter().position(|running| running.slot == slot).expect("a running slot")
+    }
+
+    fn pending(&self, running: &Running<J>) -> usize {
+        running.sequence.tokens.len() - self.pool.tokens(running.slot).len()
+    }
+
+    /// Gives each running sequence cells for all its tokens, at the cost of the youngest ones.
+    fn grow_running(&mut self, memory: &mut impl Memory) {
+        let mut next = 0;
+        while let Some(Running { slot, sequence }) = self.running.get(next) {
+            if self.pool.reserve(*slot, sequence.tokens.len(), memory) {
+                next += 1;
+            } else if let Some(Running { slot, mut sequence }) = self.running.pop() {
+                self.pool.release(slot, memory);
+                sequence.draft.clear();
+                self.waiting.push_front(sequence);
+            }
+        }
+    }
+
+    fn admit(&mut self, memory: &mut impl Memory) {
+        let mut next = 0;
+        while let Some(sequence) = self.waiting.get(next)
+            && self.running.len() < self.capacity.running
+        {
+            let hit = self.pool.find(&sequence.scope, sequence.reusable(), memory);
+            if self.soon_cached(sequence) > hit.length {
+                next += 1;
+                continue;
+            }
+            // A spare block for each running sequence, or their next step could undo this.
+            let length = sequence.tokens.len();
+            if !self.pool.has_room(hit, length, self.running.len()) {
+                return;
+            }
+            let slot = self.pool.open(sequence.scope, hit, length, memory);
+            let mut sequence = self.waiting.remove(next).expect("just seen");
+            sequence.cached.get_or_insert(hit.length);
+            self.running.push(Running { slot, sequence });
+        }
+    }
+
+    /// The longest prefix of `sequence` that a running one is about to leave in the cache.
+    fn soon_cached(&self, sequence: &Sequence<J>) -> usize {
+        let prefixes = self.running.iter().filter_map(|running| {
+            let (other, computed) = (&running.sequence, self.pool.tokens(running.slot).len());
+            if other.scope != sequence.scope || other.is_streaming() {
+                return None;
+            }
+            let length = self.pool.usable_prefix(other.reusable(), sequence.reusable());
+            (length > computed).then_some(length)
+        });
+        prefixes.max().unwrap_or(0)
+    }
+
+    /// How many tokens each running sequence computes in this step.
+    fn share_budget(&self) -> Vec<usize> {
+        let wanted: Vec<usize> = self.running.iter().map(|r| self.next_stretch(r)).collect();
+        let streams = self.running.iter().map(|running| running.sequence.is_streaming());
+        // A stream that has been preempted has a prompt to compute again.
+        let mut counts: Vec<usize> =
+            streams.zip(&wanted).map(|(live, &wanted)| usize::from(live && wanted == 1)).collect();
+        let mut budget = self.capacity.rows - counts.iter().sum::<usize>();
+        if self.running.iter().any(|running| running.sequence.is_streaming()) {
+            budget = budget.min(PROMPT_TOKENS_BESIDE_STREAMS);
+        }
+
+        // Half goes to the oldest, so that none starves; the rest to the shortest first, so that
+        // a long prompt holds up no one.
+        let mut order: Vec<usize> = (0..counts.len()).filter(|&i| counts[i] == 0).collect();
+        let oldest = order.first().map(|&oldest| (oldest, budget / 2));
+        order.sort_by_key(|&i| wanted[i]);
+        for (i, most) in oldest.into_iter().chain(order.into_iter().map(|i| (i, usize::MAX))) {
+            let more = (wanted[i] - counts[i]).min(most).min(budget);
+            counts[i] += more;
+            budget -= more;
+        }
+        counts
+    }
+
+    /// What a sequence could compute in one go. A running state pauses where it is to be cached.
+    fn next_stretch(&self, running: &Running<J>) -> usize {
+        let computed = self.pool.tokens(running.slot).len();
+        match running.sequence.reusable().len().saturating_sub(computed) {
+            rest if rest > 0 && !self.capacity.rewinds && !running.sequence.is_streaming() => rest,
+            _ => self.pending(running),
+        }
+    }
+}
+
+pub fn common_prefix(a: &[TokenId], b: &[TokenId]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
