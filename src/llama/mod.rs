@@ -4,16 +4,20 @@
 //! before it crosses the C boundary.
 
 mod context;
+pub mod gguf;
 mod log;
 mod model;
+mod quantize;
 mod vocab;
 
 pub use context::{Context, ContextOptions, DecodeError, Row};
 pub use model::{Kernels, Model};
+pub use quantize::{Quantization, UnknownQuantization};
 pub use vocab::Vocab;
 
 use llama_cpp_sys_2 as sys;
-use std::path::PathBuf;
+use std::ffi::CString;
+use std::path::{Path, PathBuf};
 use std::sync::Once;
 
 /// Why a model or a context could not be made.
@@ -35,4 +39,8 @@ fn init() {
         // SAFETY: takes no arguments, and `Once` keeps it from running twice.
         unsafe { sys::llama_backend_init() };
     });
+}
+
+fn c_path(path: &Path) -> Result<CString, String> {
+    CString::new(path.as_os_str().as_encoded_bytes()).map_err(|error| error.to_string())
 }

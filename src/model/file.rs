@@ -1,0 +1,98 @@
+//! Checks a GGUF file, and all its parts, before llama.cpp can abort on it.
+
+use super::error::{At, Error};
+use crate::llama::gguf::{Header, MAGIC};
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+/// Checks the model that `path` is, or is any part of. Returns the file to load.
+pub(super) fn check(path: &Path) -> Result<PathBuf, Error> {
+    let count = read_header(path).at(path)?.parts();
+    let mut first = path.to_owned();
+    if count > 1 {
+        // llama.cpp finds the other parts by their names.
+        let parts = parts(&path.to_string_lossy());
+        if parts.len() != count {
+            let name = format!("NAME-00001-of-{count:05}.gguf");
+            return Err(format!("it is one of {count} parts, which need names like {name}"))
+                .at(path);
+        }
+        for (number, part) in (1..).zip(&parts) {
+            let part = Path::new(part);
+            let explain = |cause| format!("{cause} (part {number} of {count})");
+            read_header(part).map_err(explain).at(part)?;
+        }
+        first = PathBuf::from(&parts[0]);
+    }
+    let header = Header::read(&first).at(&first)?;
+    let kind = header.text(c"general.type");
+    match (header.text(c"general.architecture").as_deref(), kind.as_deref()) {
+        (Some("clip"), _) => Err("it is an image projector (mmproj), not a model"),
+        (_, Some("adapter")) => Err("it is a LoRA adapter, not a model"),
+        (None, _) => Err("it names no architecture, so it is not a model"),
+        _ => Ok(first),
+    }
+    .at(path)
+}
+
+/// The names of all parts of the model that `name` belongs to, in order.
+pub(super) fn parts(name: &str) -> Vec<String> {
+    let Some((stem, count)) = split(name) else { return vec![name.to_owned()] };
+    (1..=count).map(|number| format!("{stem}-{number:05}-of-{count:05}.gguf")).collect()
+}
+
+/// A model's name, without the extension and the number of the part.
+pub(super) fn stem(name: &str) -> &str {
+    split(name).map_or(name.trim_end_matches(".gguf"), |(stem, _)| stem)
+}
+
+fn split(name: &str) -> Option<(&str, u16)> {
+    let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (stem, number) = rest.rsplit_once('-')?;
+    let parse = |digits: &str| digits.parse().ok().filter(|&n: &u16| n > 0 && digits.len() == 5);
+    parse(number).and(Some((stem, parse(count)?)))
+}
+
+fn read_header(path: &Path) -> Result<Header, String> {
+    let facts = fs::metadata(path).map_err(|error| error.to_string())?;
+    if facts.is_dir() {
+        return Err("it is a folder; pass a folder as --model-id".into());
+    }
+    if !facts.is_file() {
+        return Err("it is not a regular file".into());
+    }
+    let mut start = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(64).read_to_end(&mut start));
+    read.map_err(|error| error.to_string())?;
+    if !start.starts_with(MAGIC) {
+        return Err(impostor(&start).into());
+    }
+    let header = Header::read(path)
+        .map_err(|cause| format!("its header is cut short or damaged ({cause})"))?;
+    let (length, needed) = (facts.len(), header.needed_bytes());
+    if length < needed {
+        return Err(format!("it is cut short, at {length} of {needed} bytes; download it again"));
+    }
+    Ok(header)
+}
+
+/// What a file that should hold weights is instead, by its first bytes.
+pub(super) fn impostor(start: &[u8]) -> &'static str {
+    match start {
+        [] => "it is empty",
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => {
+            "it is a safetensors file, not GGUF; pass its folder as --model-id"
+        }
+        _ if start.starts_with(b"version https://git-lfs") => {
+            "it is a Git LFS pointer, not the weights; run `git lfs pull`"
+        }
+        _ if start.trim_ascii_start().starts_with(b"<") => {
+            "it is a web page, not the weights; on the hub, use the /resolve/ link, not /blob/"
+        }
+        [b'l' | b'f' | b't', b'm' | b'j', b'g', b'g', ..] => {
+            "it has the GGML format that came before GGUF, which llama.cpp no longer reads"
+        }
+        _ => "it is not a GGUF file",
+    }
+}
