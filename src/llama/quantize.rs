@@ -65,6 +65,12 @@ impl Quantization {
         Vec::from_iter(Quantization::all().map(|known| known.name)).join(", ")
     }
 
+    /// Whether llama.cpp can make this type from weights alone, with no calibration data.
+    pub fn needs_no_calibration(self) -> bool {
+        let calibrated = ["iq1", "iq2", "iq3_x", "q2_k_s", "nvfp4"];
+        !calibrated.iter().any(|start| self.name.starts_with(start))
+    }
+
     /// Rewrites an unquantized GGUF file in this type. The error is llama.cpp's own explanation.
     pub fn apply(self, from: &Path, to: &Path) -> Result<(), String> {
         init();

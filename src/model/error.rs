@@ -10,6 +10,10 @@ pub enum Error {
     NoModel,
     #[error("cannot use {}: {cause}", path.display())]
     File { path: PathBuf, cause: String },
+    #[error("cannot get {name}: {cause}")]
+    Repository { name: String, cause: String },
+    #[error("cannot convert {name}: {cause}")]
+    Convert { name: String, cause: String },
 }
 
 /// Names the file that a failure is about.

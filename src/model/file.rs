@@ -66,23 +66,30 @@ fn read_header(path: &Path) -> Result<Header, String> {
     let read = File::open(path).and_then(|file| file.take(64).read_to_end(&mut start));
     read.map_err(|error| error.to_string())?;
     if !start.starts_with(MAGIC) {
-        return Err(impostor(&start).into());
+        return Err(impostor(&start).unwrap_or("it is not a GGUF file").into());
     }
     let header = Header::read(path)
         .map_err(|cause| format!("its header is cut short or damaged ({cause})"))?;
-    let (length, needed) = (facts.len(), header.needed_bytes());
-    if length < needed {
-        return Err(format!("it is cut short, at {length} of {needed} bytes; download it again"));
-    }
+    check_length(facts.len(), header.needed_bytes())?;
     Ok(header)
 }
 
-/// What a file that should hold weights is instead, by its first bytes.
-pub(super) fn impostor(start: &[u8]) -> &'static str {
-    match start {
+pub(super) fn check_length(length: u64, needed: u64) -> Result<(), String> {
+    if length < needed {
+        return Err(format!("it is cut short, at {length} of {needed} bytes; download it again"));
+    }
+    Ok(())
+}
+
+/// What a file that should hold weights is instead, if its first bytes tell.
+pub(super) fn impostor(start: &[u8]) -> Option<&'static str> {
+    Some(match start {
         [] => "it is empty",
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => {
             "it is a safetensors file, not GGUF; pass its folder as --model-id"
+        }
+        [b'l' | b'f' | b't', b'm' | b'j', b'g', b'g', ..] => {
+            "it has the GGML format that came before GGUF, which llama.cpp no longer reads"
         }
         _ if start.starts_with(b"version https://git-lfs") => {
             "it is a Git LFS pointer, not the weights; run `git lfs pull`"
@@ -90,9 +97,6 @@ pub(super) fn impostor(start: &[u8]) -> &'static str {
         _ if start.trim_ascii_start().starts_with(b"<") => {
             "it is a web page, not the weights; on the hub, use the /resolve/ link, not /blob/"
         }
-        [b'l' | b'f' | b't', b'm' | b'j', b'g', b'g', ..] => {
-            "it has the GGML format that came before GGUF, which llama.cpp no longer reads"
-        }
-        _ => "it is not a GGUF file",
-    }
+        _ => return None,
+    })
 }

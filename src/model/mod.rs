@@ -1,12 +1,19 @@
 //! Finding a model, and fitting it to the host.
 
+mod cache;
+mod choose;
+mod convert;
 mod error;
 mod file;
 pub mod fit;
+#[cfg(feature = "hub")]
+mod hub;
+mod progress;
+mod repository;
 mod source;
 mod tokenizer;
 
 pub use crate::llama::Quantization;
 pub use error::Error;
 pub use source::{Located, Source};
-pub use tokenizer::{TokenizerMismatch, check_tokenizer};
+pub use tokenizer::{TokenizerMismatch, check_tokenizer, read_tokenizer};

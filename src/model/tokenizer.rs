@@ -1,7 +1,9 @@
 //! Whether a `tokenizer.json` and a GGUF vocabulary mean the same by their token ids.
 
+use super::error::{At, Error};
 use crate::TokenId;
 use crate::llama::Vocab;
+use std::path::Path;
 use tokenizers::Tokenizer;
 
 /// Texts on which the pre-tokenizers of different models disagree.
@@ -27,6 +29,13 @@ pub enum TokenizerMismatch {
     Split { text: &'static str, json: Vec<TokenId>, gguf: Vec<TokenId> },
     #[error("tokenizer.json cannot split text: {0}")]
     Broken(tokenizers::Error),
+}
+
+/// Reads a `tokenizer.json`, without the padding and truncation that training may have left in it.
+pub fn read_tokenizer(path: &Path) -> Result<Tokenizer, Error> {
+    let mut tokenizer = Tokenizer::from_file(path).at(path)?;
+    tokenizer.with_padding(None).with_truncation(None).at(path)?;
+    Ok(tokenizer)
 }
 
 /// Checks that both have the same tokens, and split some probe texts into the same ids.

@@ -1,0 +1,78 @@
+//! Keeps each conversion, so that it is made once however many processes ask for it.
+
+use super::error::{At, Error};
+use super::repository::Repository;
+use super::{Quantization, file};
+use std::env;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// Raise this when the converter's output changes, so that older conversions are not served.
+const CONVERTER_VERSION: u32 = 1;
+
+/// The cached conversion of a repository. If there is none, `convert` is told where to put it.
+pub(super) fn converted(
+    repository: &Repository,
+    quantization: Quantization,
+    convert: impl FnOnce(&Path) -> Result<(), Error>,
+) -> Result<PathBuf, Error> {
+    let name = Path::new(&repository.name).file_name().unwrap_or("model".as_ref()).display();
+    let key = fingerprint(repository)?;
+    let entry = root().join(format!("{name}-{}-{quantization}", &key.to_hex()[..16]));
+    let gguf = entry.join("model.gguf");
+    // Without the lock first, so that a warm cache may be read-only.
+    if file::check(&gguf).is_err() {
+        let advise = |error| format!("{error}; TOKENLOOM_CACHE sets the folder for conversions");
+        let _lock = lock(&entry.join("lock")).map_err(advise).at(&entry)?;
+        if file::check(&gguf).is_err() {
+            remove_scratch_folders(&entry).at(&entry)?;
+            convert(&gguf)?;
+        }
+    }
+    Ok(gguf)
+}
+
+/// Waits for a lock that ends with the result, or with the process.
+pub(super) fn lock(path: &Path) -> io::Result<File> {
+    fs::create_dir_all(path.parent().expect("inside a cache"))?;
+    let file = File::create(path)?;
+    if file.try_lock().is_err() {
+        tracing::info!("waiting for the process that holds {}", path.display());
+        file.lock()?;
+    }
+    Ok(file)
+}
+
+fn root() -> PathBuf {
+    let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    set("TOKENLOOM_CACHE").unwrap_or_else(|| {
+        let home = || env::home_dir().unwrap_or_default().join(".cache");
+        set("HF_HOME").or_else(|| set("XDG_CACHE_HOME")).unwrap_or_else(home).join("tokenloom")
+    })
+}
+
+/// Changes when the model does. Reading all of a folder's weights would slow every start.
+fn fingerprint(repository: &Repository) -> Result<blake3::Hash, Error> {
+    let mut facts = format!("{CONVERTER_VERSION} {:?}", repository.sha);
+    if repository.sha.is_none() {
+        for name in repository.files.iter().filter(|name| super::convert::reads(name)) {
+            let path = repository.folder.join(name);
+            let file = fs::metadata(&path).at(&path)?;
+            let changed = file.modified().at(&path)?.duration_since(std::time::UNIX_EPOCH).ok();
+            facts += &format!("\n{} {} {changed:?}", path.display(), file.len());
+        }
+    }
+    Ok(blake3::hash(facts.as_bytes()))
+}
+
+/// A conversion that was killed leaves gigabytes behind.
+fn remove_scratch_folders(entry: &Path) -> io::Result<()> {
+    for item in fs::read_dir(entry)? {
+        let path = item?.path();
+        if path.is_dir() {
+            fs::remove_dir_all(path)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,165 @@
+//! Streams tensors out of safetensors files, renamed and laid out as llama.cpp wants them.
+
+use crate::llama::gguf::{Element, Tensor};
+use crate::model::error::{At, Error};
+use crate::model::file;
+use crate::model::repository::Repository;
+use half::{bf16, f16};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use serde::Deserialize;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+
+/// Where a module's weight goes, and its bias if it has one.
+pub(super) struct Rule {
+    from: String,
+    to: String,
+    shape: Vec<usize>,
+    rotary_head: Option<usize>,
+}
+
+impl Rule {
+    pub fn new(from: &str, to: &str, shape: &[usize]) -> Rule {
+        Rule { from: from.to_owned(), to: to.to_owned(), shape: shape.to_vec(), rotary_head: None }
+    }
+
+    /// Transformers rotates the two halves of a head against each other, and llama.cpp neighbours,
+    /// so the rows of each head of this size are interleaved.
+    pub fn rotary(self, head: usize) -> Rule {
+        Rule { rotary_head: Some(head), ..self }
+    }
+}
+
+/// The tensors of all shards, by name.
+pub(super) struct Weights(BTreeMap<String, Stored>);
+
+struct Stored {
+    file: PathBuf,
+    start: u64,
+    info: TensorInfo,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Weights {
+    pub fn open(repository: &Repository) -> Result<Weights, Error> {
+        let shards = if repository.has("model.safetensors") {
+            BTreeSet::from(["model.safetensors".to_owned()])
+        } else {
+            let index: Index = repository.json("model.safetensors.index.json")?;
+            index.weight_map.into_values().collect()
+        };
+        let mut tensors = BTreeMap::new();
+        for shard in shards {
+            let file = repository.fetch(&shard)?;
+            let (data_start, header) = read_header(&file).at(&file)?;
+            for (name, info) in header.tensors() {
+                let start = data_start + info.data_offsets.0 as u64;
+                tensors.insert(name, Stored { file: file.clone(), start, info: info.clone() });
+            }
+        }
+        Ok(Weights(tensors))
+    }
+
+    /// Applies the rules. A tensor that none of them takes means a model that we would get wrong.
+    pub fn arrange(
+        mut self,
+        rules: Vec<Rule>,
+        unused: &[&str],
+    ) -> Result<Vec<Tensor<'static>>, String> {
+        let mut tensors = Vec::new();
+        for rule in rules {
+            for (kind, shape) in [("weight", &rule.shape[..]), ("bias", &rule.shape[..1])] {
+                let name = format!("{}.{kind}", rule.from);
+                match self.0.remove(&name) {
+                    Some(stored) => {
+                        let tensor =
+                            stored.tensor(format!("{}.{kind}", rule.to), shape, rule.rotary_head);
+                        tensors.push(tensor.map_err(|cause| format!("the tensor {name} {cause}"))?);
+                    }
+                    None if kind == "bias" => {}
+                    None => return Err(format!("the tensor {name} is missing")),
+                }
+            }
+        }
+        match self.0.keys().find(|name| !unused.iter().any(|end| name.ends_with(end))) {
+            Some(name) => Err(format!("the tensor {name} is unknown")),
+            None => Ok(tensors),
+        }
+    }
+}
+
+impl Stored {
+    fn tensor(
+        self,
+        name: String,
+        shape: &[usize],
+        rotary_head: Option<usize>,
+    ) -> Result<Tensor<'static>, String> {
+        if self.info.shape != shape {
+            return Err(format!("is {:?}, but config.json implies {shape:?}", self.info.shape));
+        }
+        let stored = match self.info.dtype {
+            Dtype::F32 => Element::F32,
+            Dtype::F16 => Element::F16,
+            Dtype::BF16 => Element::Bf16,
+            other => return Err(format!("is {other}, not F32, F16 or BF16")),
+        };
+        // ggml's element-wise operations take their vectors in F32.
+        let element = if shape.len() == 1 { Element::F32 } else { stored };
+        let (rows, row_bytes) = (shape[0], shape[1..].iter().product::<usize>() * stored.bytes());
+        let group = rotary_head.unwrap_or(1);
+
+        let values = Box::new(move |out: &mut dyn Write| {
+            let mut file = io::BufReader::with_capacity(1 << 20, File::open(&self.file)?);
+            file.seek(SeekFrom::Start(self.start))?;
+            let mut buffer = vec![0; group * row_bytes];
+            for _ in 0..rows / group {
+                file.read_exact(&mut buffer)?;
+                for index in 0..group {
+                    let row =
+                        &buffer[(index / 2 + index % 2 * group / 2) * row_bytes..][..row_bytes];
+                    match (stored, element) {
+                        (Element::F16, Element::F32) => {
+                            out.write_all(
+                                &f16::from_le_bytes([row[0], row[1]]).to_f32().to_le_bytes(),
+                            )?;
+                        }
+                        (Element::Bf16, Element::F32) => {
+                            out.write_all(
+                                &bf16::from_le_bytes([row[0], row[1]]).to_f32().to_le_bytes(),
+                            )?;
+                        }
+                        _ => out.write_all(row)?,
+                    }
+                }
+            }
+            Ok(())
+        });
+        Ok(Tensor { name, shape: shape.to_vec(), element, values })
+    }
+}
+
+/// The header, and where the data after it starts.
+fn read_header(path: &Path) -> Result<(u64, Metadata), Box<dyn std::error::Error>> {
+    let mut file = File::open(path)?;
+    let length = file.metadata()?.len();
+    let mut start = Vec::new();
+    (&file).take(64).read_to_end(&mut start)?;
+    let Some((&size, [b'{', ..])) = start.split_first_chunk() else {
+        return Err(file::impostor(&start).unwrap_or("it is not a safetensors file").into());
+    };
+    let size = u64::from_le_bytes(size);
+    file.seek(SeekFrom::Start(8))?;
+    let header: Metadata = serde_json::from_reader(io::BufReader::new(file.take(size)))
+        .map_err(|error| format!("its header is cut short or damaged ({error})"))?;
+    let data_start = size.saturating_add(8);
+    file::check_length(length, data_start.saturating_add(header.data_len() as u64))?;
+    Ok((data_start, header))
+}

@@ -1,0 +1,4 @@
+//! The integration tests. They are one binary, since each would link llama.cpp anew.
+
+mod models;
+mod support;

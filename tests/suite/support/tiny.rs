@@ -1,0 +1,239 @@
+//! Tiny models with seeded random weights, for the shapes and kinds that no small real model has.
+//!
+//! Each byte of a text is one token, whose id is the byte, and no BOS is added. Greedy decoding
+//! never ends by itself, and what it says depends on all that the model can see.
+
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+use std::path::{Path, PathBuf};
+use std::{fs, iter};
+use tokenloom::TokenId;
+use tokenloom::llama::gguf::{self, Metadata, Tensor};
+use tokenloom::model::Quantization;
+
+/// `<|im_end|>`.
+pub const END: TokenId = 257;
+pub const VOCABULARY: usize = 288;
+/// Of [`Kind::SlidingWindow`].
+pub const WINDOW: usize = 48;
+
+const TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n\
+    {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Llama,
+    /// Gemma 3: one layer with a window, and one without.
+    SlidingWindow,
+    /// Mamba.
+    Recurrent,
+    /// LFM2: one layer of convolution, and one of attention. Its heads must add up to its width.
+    Hybrid,
+}
+
+/// For example `Tiny { quantization: "q4_k_m", ..Tiny::new(Kind::Llama) }.path()`.
+#[derive(Clone, Copy, Debug)]
+pub struct Tiny {
+    pub kind: Kind,
+    pub width: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub quantization: &'static str,
+}
+
+impl Tiny {
+    pub fn new(kind: Kind) -> Tiny {
+        Tiny { kind, width: 256, heads: 4, kv_heads: 2, head_size: 64, quantization: "q8_0" }
+    }
+
+    /// The GGUF file, written on first use.
+    pub fn path(self) -> PathBuf {
+        let key = blake3::hash(format!("{self:?}{}", include_str!("tiny.rs")).as_bytes()).to_hex();
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
+        let path = folder.join(format!("tiny-{:?}-{}.gguf", self.kind, &key[..12]));
+        if !path.exists() {
+            let scratch = tempfile::tempdir_in(folder).unwrap();
+            let (exact, quantized) = (scratch.path().join("exact"), scratch.path().join("done"));
+            let (metadata, tensors) = self.contents();
+            gguf::write(&exact, &metadata, tensors).unwrap();
+            self.quantization.parse::<Quantization>().unwrap().apply(&exact, &quantized).unwrap();
+            fs::rename(quantized, &path).unwrap();
+        }
+        path
+    }
+
+    /// The model before it is quantized.
+    pub fn contents(self) -> (Metadata, Vec<Tensor<'static>>) {
+        let architecture = match self.kind {
+            Kind::Llama => "llama",
+            Kind::SlidingWindow => "gemma3",
+            Kind::Recurrent => "mamba",
+            Kind::Hybrid => "lfm2",
+        };
+        let random = ChaCha8Rng::seed_from_u64(0);
+        let mut model =
+            Builder { architecture, metadata: vocabulary(), tensors: Vec::new(), random };
+        model.metadata.set("general.architecture", architecture);
+        model.set("attention.layer_norm_rms_epsilon", 1e-5_f32);
+        model.sizes(&[
+            ("context_length", 4096),
+            ("block_count", 2),
+            ("embedding_length", self.width),
+        ]);
+
+        // Gemma scales its embeddings up by the root of the width.
+        let gain = if self.kind == Kind::SlidingWindow { 1.0 } else { (self.width as f32).sqrt() };
+        model.matrix("token_embd", VOCABULARY, self.width, gain / 2.0);
+        let last_norm = if self.kind == Kind::Hybrid { "token_embd_norm" } else { "output_norm" };
+        model.norm(last_norm, self.width);
+        // Markers get a logit of 0, which some byte always beats.
+        let mut output = model.noise(256 * self.width, 0.0, 3.0 * (3.0 / self.width as f32).sqrt());
+        output.resize(VOCABULARY * self.width, 0.0);
+        model.tensors.push(Tensor::from_f32("output.weight", &[VOCABULARY, self.width], output));
+
+        for (index, layer) in ["blk.0", "blk.1"].into_iter().enumerate() {
+            model.norm(&format!("{layer}.attn_norm"), self.width);
+            match (self.kind, index) {
+                (Kind::Recurrent, _) => self.state_space(&mut model, layer),
+                (Kind::Hybrid, 0) => self.convolution(&mut model, layer),
+                _ => self.attention(&mut model, layer),
+            }
+            if self.kind != Kind::Recurrent {
+                self.feed_forward(&mut model, layer);
+            }
+        }
+        if self.kind == Kind::Hybrid {
+            model.set("attention.head_count_kv", vec![0, self.kv_heads as u32]);
+        }
+        (model.metadata, model.tensors)
+    }
+
+    fn attention(self, model: &mut Builder, layer: &str) {
+        let Tiny { width, heads, kv_heads, head_size, .. } = self;
+        model.sizes(&[
+            ("attention.head_count", heads),
+            ("attention.head_count_kv", kv_heads),
+            ("attention.key_length", head_size),
+            ("attention.value_length", head_size),
+        ]);
+        // Attention is sharp, since an even mean over random values would tell nothing of them.
+        model.matrix(&format!("{layer}.attn_q"), heads * head_size, width, 2.5);
+        model.matrix(&format!("{layer}.attn_k"), kv_heads * head_size, width, 1.0);
+        model.matrix(&format!("{layer}.attn_v"), kv_heads * head_size, width, 1.0);
+        model.matrix(&format!("{layer}.attn_output"), width, heads * head_size, 2.0);
+        if self.kind != Kind::Llama {
+            model.tensor(&format!("{layer}.attn_q_norm.weight"), &[head_size], 2.5, 0.2);
+            model.norm(&format!("{layer}.attn_k_norm"), head_size);
+        }
+        if self.kind == Kind::SlidingWindow {
+            model.sizes(&[
+                ("attention.sliding_window", WINDOW),
+                ("attention.sliding_window_pattern", 2),
+            ]);
+            model.norm(&format!("{layer}.post_attention_norm"), width);
+            model.norm(&format!("{layer}.post_ffw_norm"), width);
+        }
+    }
+
+    fn feed_forward(self, model: &mut Builder, layer: &str) {
+        let (width, inner) = (self.width, 2 * self.width);
+        model.sizes(&[("feed_forward_length", inner)]);
+        model.norm(&format!("{layer}.ffn_norm"), width);
+        model.matrix(&format!("{layer}.ffn_gate"), inner, width, 1.0);
+        model.matrix(&format!("{layer}.ffn_up"), inner, width, 1.0);
+        model.matrix(&format!("{layer}.ffn_down"), width, inner, 1.0);
+    }
+
+    fn convolution(self, model: &mut Builder, layer: &str) {
+        let (width, taps) = (self.width, 3);
+        model.sizes(&[("shortconv.l_cache", taps)]);
+        model.matrix(&format!("{layer}.shortconv.conv"), width, taps, 1.0);
+        model.matrix(&format!("{layer}.shortconv.in_proj"), 3 * width, width, 1.0);
+        model.matrix(&format!("{layer}.shortconv.out_proj"), width, width, 1.0);
+    }
+
+    fn state_space(self, model: &mut Builder, layer: &str) {
+        let (width, inner, taps, state, rank) = (self.width, 2 * self.width, 4, 16, 32);
+        model.sizes(&[
+            ("ssm.conv_kernel", taps),
+            ("ssm.inner_size", inner),
+            ("ssm.state_size", state),
+            ("ssm.time_step_rank", rank),
+        ]);
+        model.matrix(&format!("{layer}.ssm_in"), 2 * inner, width, 1.0);
+        model.matrix(&format!("{layer}.ssm_conv1d"), inner, taps, 1.0);
+        model.tensor(&format!("{layer}.ssm_conv1d.bias"), &[inner], 0.0, 0.1);
+        model.matrix(&format!("{layer}.ssm_x"), rank + 2 * state, inner, 1.0);
+        model.matrix(&format!("{layer}.ssm_dt"), inner, rank, 1.0);
+        model.tensor(&format!("{layer}.ssm_dt.bias"), &[inner], -1.0, 0.5);
+        // The state fades over some hundreds of tokens.
+        model.tensor(&format!("{layer}.ssm_a"), &[inner, state], -0.01, 0.009);
+        model.tensor(&format!("{layer}.ssm_d"), &[inner], 1.0, 0.2);
+        model.matrix(&format!("{layer}.ssm_out"), width, inner, 1.0);
+    }
+}
+
+struct Builder {
+    architecture: &'static str,
+    metadata: Metadata,
+    tensors: Vec<Tensor<'static>>,
+    random: ChaCha8Rng,
+}
+
+impl Builder {
+    fn set(&mut self, key: &str, value: impl gguf::Value) {
+        self.metadata.set(format!("{}.{key}", self.architecture), value);
+    }
+
+    fn sizes(&mut self, sizes: &[(&str, usize)]) {
+        sizes.iter().for_each(|&(key, size)| self.set(key, size as u32));
+    }
+
+    fn noise(&mut self, count: usize, mean: f32, spread: f32) -> Vec<f32> {
+        (0..count).map(|_| mean + self.random.random_range(-spread..spread)).collect()
+    }
+
+    fn tensor(&mut self, name: &str, shape: &[usize], mean: f32, spread: f32) {
+        let values = self.noise(shape.iter().product(), mean, spread);
+        self.tensors.push(Tensor::from_f32(name, shape, values));
+    }
+
+    /// A matrix whose outputs are `gain` times as large as its inputs.
+    fn matrix(&mut self, name: &str, rows: usize, columns: usize, gain: f32) {
+        let spread = gain * (3.0 / columns as f32).sqrt();
+        self.tensor(&format!("{name}.weight"), &[rows, columns], 0.0, spread);
+    }
+
+    fn norm(&mut self, name: &str, size: usize) {
+        self.tensor(&format!("{name}.weight"), &[size], 1.0, 0.2);
+    }
+}
+
+/// How byte-level tokenizers spell the 256 bytes.
+pub fn byte_tokens() -> impl Iterator<Item = String> {
+    let mut stand_ins = '\u{100}'..;
+    (0..=255_u8).map(move |byte| match byte {
+        33..=126 | 161..=172 | 174.. => char::from(byte).to_string(),
+        _ => stand_ins.next().unwrap().to_string(),
+    })
+}
+
+fn vocabulary() -> Metadata {
+    let markers = ["<|im_start|>", "<|im_end|>"].map(String::from);
+    let spare = (0..).map(|number| format!("<|spare_{number}|>"));
+    let tokens = Vec::from_iter(byte_tokens().chain(markers).chain(spare).take(VOCABULARY));
+    let (normal, control) = (1, 3);
+    let kinds = iter::repeat_n(normal, 256).chain(iter::repeat(control)).take(VOCABULARY);
+
+    let mut metadata = Metadata::default();
+    metadata.set("tokenizer.ggml.model", "gpt2");
+    metadata.set("tokenizer.ggml.pre", "gpt-2");
+    metadata.set("tokenizer.ggml.tokens", Vec::from_iter(tokens.iter().map(String::as_str)));
+    metadata.set("tokenizer.ggml.token_type", Vec::<i32>::from_iter(kinds));
+    metadata.set("tokenizer.ggml.merges", Vec::<&str>::new());
+    metadata.set("tokenizer.ggml.bos_token_id", END - 1);
+    metadata.set("tokenizer.ggml.eos_token_id", END);
+    metadata.set("tokenizer.chat_template", TEMPLATE);
+    metadata
+}
