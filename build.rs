@@ -1,4 +1,5 @@
-//! Binds ggml's private headers, from the very copy of llama.cpp that llama-cpp-sys-2 compiled.
+//! Compiles our shim and binds ggml's private headers, against the very copy of llama.cpp that
+//! llama-cpp-sys-2 compiled.
 
 use std::path::PathBuf;
 use std::{env, fs};
@@ -14,6 +15,13 @@ fn main() {
         .lines()
         .find_map(|line| line.strip_prefix("CMAKE_HOME_DIRECTORY:INTERNAL="))
         .expect("a source folder in the CMake cache");
+
+    cc::Build::new()
+        .cpp(true)
+        .std("c++17")
+        .includes([format!("{source}/include"), format!("{source}/ggml/include")])
+        .file("llama.cpp/shim.cpp")
+        .compile("tokenloom_shim");
 
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("set by cargo"));
     bindgen::Builder::default()

@@ -1,13 +1,33 @@
 //! A model's vocabulary: text to tokens, and tokens to bytes.
 
+mod pieces;
+
 use super::sys;
 use crate::TokenId;
-use std::ffi::CStr;
+use std::ffi::{CStr, c_char};
+
+/// Many pre-tokenizers run on `std::regex`, which recurses for each character that it matches.
+const STACK_PER_BYTE: usize = 4096;
+const BASE_STACK: usize = 256 << 10;
+
+unsafe extern "C" {
+    /// `llama_tokenize`, but it returns `i32::MIN` where that would throw.
+    fn tokenloom_tokenize(
+        vocab: *const sys::llama_vocab,
+        text: *const c_char,
+        length: i32,
+        tokens: *mut i32,
+        size: i32,
+        add_special: bool,
+        parse_special: bool,
+    ) -> i32;
+}
 
 /// The vocabulary inside a GGUF file. Methods panic on a token id that is out of range.
 pub struct Vocab {
     raw: *const sys::llama_vocab,
     entries: Vec<Entry>,
+    byte_tokens: [Option<TokenId>; 256],
 }
 
 struct Entry {
@@ -27,7 +47,7 @@ impl Vocab {
     pub(super) unsafe fn new(raw: *const sys::llama_vocab) -> Vocab {
         // SAFETY: the caller vouches for `raw`; every id is in range and every buffer has the
         // size that is passed with it.
-        let entries = unsafe {
+        let entries: Vec<_> = unsafe {
             let has_text = sys::llama_vocab_type(raw) != sys::LLAMA_VOCAB_TYPE_NONE;
             let count = if has_text { sys::llama_vocab_n_tokens(raw) } else { 0 };
             let entry = |id| Entry {
@@ -35,13 +55,21 @@ impl Vocab {
                     let (start, size) = (buffer.as_mut_ptr().cast(), buffer.len() as i32);
                     sys::llama_token_to_piece(raw, id, start, size, 0, true)
                 })
+                .unwrap_or_default()
                 .into(),
                 special: sys::llama_vocab_is_control(raw, id),
                 ends_generation: sys::llama_vocab_is_eog(raw, id),
             };
             (0..count).map(entry).collect()
         };
-        Vocab { raw, entries }
+        let mut byte_tokens = [None; 256];
+        // The last wins, since byte fallbacks come before the tokens that the model knows well.
+        for (token, entry) in (0..).zip(&entries) {
+            if let [byte] = *entry.bytes {
+                byte_tokens[byte as usize] = Some(token);
+            }
+        }
+        Vocab { raw, entries, byte_tokens }
     }
 
     /// How many tokens there are.
@@ -83,26 +111,77 @@ impl Vocab {
     }
 
     /// Splits `text` into tokens. `add_special` adds the markers, such as BOS, that the model wants
-    /// around a raw prompt; `parse_special` reads markers that the text spells out.
+    /// around a raw prompt; `parse_special` reads markers that the text spells out. There are no
+    /// tokens if the vocabulary cannot spell the text.
     pub fn tokenize(&self, text: &str, add_special: bool, parse_special: bool) -> Vec<TokenId> {
-        let (start, length) = (text.as_ptr().cast(), i32::try_from(text.len()).expect("< 2 GiB"));
-        sized(text.len() + 2, |tokens: &mut [TokenId]| {
-            let (out, size) = (tokens.as_mut_ptr().cast(), tokens.len() as i32);
-            // SAFETY: the text is valid UTF-8, and at most `size` tokens are written.
-            unsafe {
-                sys::llama_tokenize(self.raw, start, length, out, size, add_special, parse_special)
+        self.tokenize_parts([text], add_special, parse_special).unwrap_or_default()
+    }
+
+    /// Like [`tokenize`](Self::tokenize), for a text in parts that no token may span. Time is
+    /// linear in its length. `None` if the vocabulary cannot spell it.
+    pub fn tokenize_parts<'a>(
+        &self,
+        parts: impl IntoIterator<Item = &'a str>,
+        add_special: bool,
+        parse_special: bool,
+    ) -> Option<Vec<TokenId>> {
+        let mut tokens = self.tokenize_piece("", add_special, false)?;
+        let opens_with_bos = tokens.first().copied() == self.bos() && !tokens.is_empty();
+        let closing = tokens.split_off(opens_with_bos.into());
+        let mut pieces = parts.into_iter().flat_map(pieces::cut);
+        tokens.extend(self.tokenize_piece(pieces.next().unwrap_or(""), false, parse_special)?);
+        for piece in pieces {
+            tokens.extend(self.tokenize_sequel(piece, parse_special)?);
+        }
+        tokens.extend(closing);
+        Some(tokens)
+    }
+
+    /// Tokenizes the middle of a text, without the space that SentencePiece puts before any text.
+    fn tokenize_sequel(&self, piece: &str, parse_special: bool) -> Option<Vec<TokenId>> {
+        let mut tokens = self.tokenize_piece(piece, false, parse_special)?;
+        let spelled = tokens.iter().flat_map(|&token| self.bytes(token));
+        let spaces = piece.bytes().take_while(|&byte| byte == b' ').count();
+        if spelled.take_while(|&&byte| byte == b' ').count() <= spaces {
+            return Some(tokens);
+        }
+        match piece.strip_prefix(' ').filter(|word| word.starts_with(char::is_alphanumeric)) {
+            Some(word) => self.tokenize_piece(word, false, parse_special),
+            None => {
+                let rest = &self.bytes(tokens[0])[1..];
+                let by_byte = rest.iter().map(|&byte| self.byte_tokens[byte as usize]);
+                tokens.splice(..1, by_byte.collect::<Option<Vec<_>>>()?);
+                Some(tokens)
             }
+        }
+    }
+
+    fn tokenize_piece(
+        &self,
+        piece: &str,
+        add_special: bool,
+        parse_special: bool,
+    ) -> Option<Vec<TokenId>> {
+        // llama.cpp aborts without a tokenizer.
+        self.entries.first()?;
+        let (start, length) = (piece.as_ptr().cast(), piece.len() as i32);
+        let stack = BASE_STACK + STACK_PER_BYTE * piece.len();
+        sized(piece.len() + 2, |tokens: &mut [TokenId]| {
+            let (out, size) = (tokens.as_mut_ptr().cast(), tokens.len() as i32);
+            // SAFETY: the text is valid UTF-8, at most `size` tokens are written, and the shim
+            // lets no exception out.
+            stacker::maybe_grow(stack, stack, || unsafe {
+                tokenloom_tokenize(self.raw, start, length, out, size, add_special, parse_special)
+            })
         })
     }
 }
 
-/// Calls a function that fills a buffer and returns the count, or minus the size that it needs.
-fn sized<T: Clone + Default>(guess: usize, fill: impl Fn(&mut [T]) -> i32) -> Vec<T> {
+/// Calls a function that fills a buffer and returns the count, or minus the size that it needs, or
+/// `i32::MIN` if it fails.
+fn sized<T: Clone + Default>(guess: usize, fill: impl Fn(&mut [T]) -> i32) -> Option<Vec<T>> {
     let mut buffer = vec![T::default(); guess];
     let count = fill(&mut buffer);
-    buffer.resize(count.unsigned_abs() as usize, T::default());
-    if count < 0 {
-        fill(&mut buffer);
-    }
-    buffer
+    buffer.resize(count.checked_abs()? as usize, T::default());
+    (count >= 0 || fill(&mut buffer) >= 0).then_some(buffer)
 }
