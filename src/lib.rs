@@ -2,6 +2,14 @@
 //!
 //! The modules form layers, and each imports only from those below it.
 
+#[cfg(feature = "cli")]
+pub mod cli;
+
+#[cfg(feature = "server")]
+pub mod router;
+
+pub mod engine;
+
 pub mod backend;
 
 mod schedule;

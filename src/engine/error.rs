@@ -1,0 +1,66 @@
+//! Why a request was not taken.
+
+use crate::TokenId;
+use crate::backend::GenerationError;
+use crate::decode::GrammarError;
+use std::fmt;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("Model is overloaded")]
+    Overloaded,
+    #[error("Input validation error: {0}")]
+    Invalid(#[from] Invalid),
+    /// The model's chat template is missing or broken, or refuses the conversation.
+    #[error("Template error: {0}")]
+    Template(String),
+    #[error("Request failed during generation: {0}")]
+    Generation(#[from] GenerationError),
+    #[error("Request failed during validation")]
+    Panicked,
+}
+
+/// What is wrong with a request. Where a message fits every dialect, it is TGI's.
+#[derive(Debug, thiserror::Error)]
+pub enum Invalid {
+    #[error("`{name}` must be {rule}")]
+    Range { name: &'static str, rule: &'static str },
+    #[error("`stop` supports up to {limit} stop sequences. Given: {given}")]
+    StopCount { limit: usize, given: usize },
+    #[error("a `stop` sequence may have up to {limit} bytes. Given: {given}")]
+    StopLength { limit: usize, given: usize },
+    #[error("at most {limit} top log-probabilities are reported. Given: {given}")]
+    TopTokens { limit: usize, given: usize },
+    #[error("`truncate` must be strictly positive and less than {limit}. Given: {given}")]
+    Truncate { limit: usize, given: usize },
+    #[error("the prompt cannot be empty")]
+    EmptyPrompt,
+    #[error("the prompt may have up to {limit} tokens. Given: {given}")]
+    PromptLength { limit: usize, given: Count },
+    #[error(
+        "the prompt and the reply may have up to {limit} tokens together. Given: {prompt} in the \
+         prompt and {reply} for the reply"
+    )]
+    TotalLength { limit: usize, prompt: usize, reply: usize },
+    #[error("token id {id} is not in the vocabulary, which has {size} tokens")]
+    UnknownToken { id: TokenId, size: usize },
+    #[error("tokenizer error: {0}")]
+    Tokenizer(String),
+    #[error("grammar is not valid: {what} is over the limit of {limit}")]
+    GrammarSize { what: &'static str, limit: usize },
+    #[error(transparent)]
+    Grammar(#[from] GrammarError),
+}
+
+/// A prompt's length in tokens. One that is far too long is not counted to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Count {
+    pub tokens: usize,
+    pub exact: bool,
+}
+
+impl fmt::Display for Count {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}{}", if self.exact { "" } else { "over " }, self.tokens)
+    }
+}

@@ -1,0 +1,118 @@
+//! Reads a model's files, and settles the sizes to serve it with.
+
+use super::grammar::Grammars;
+use super::template::ChatTemplate;
+use super::tokenizer::Tokenizer;
+use crate::backend::Batching;
+use crate::llama::{self, Kernels, Model};
+use crate::model::fit::{Fit, FitError, Host, Needs, Wishes};
+use crate::model::{Located, check_tokenizer};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub kernels: Kernels,
+    /// A small model with the same vocabulary, whose guesses this one checks.
+    pub draft_gguf: Option<PathBuf>,
+    pub wishes: Wishes,
+    pub batching: Batching,
+    pub limits: Limits,
+}
+
+/// What callers may ask for, besides the lengths in a [`Fit`].
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub max_concurrent_requests: NonZeroUsize,
+    /// Requests that are tokenized, or have their grammar compiled, at once.
+    pub validation_workers: NonZeroUsize,
+    pub max_stop_sequences: usize,
+    pub max_top_n_tokens: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Limits {
+        Limits {
+            max_concurrent_requests: const { NonZeroUsize::new(128).unwrap() },
+            validation_workers: const { NonZeroUsize::new(2).unwrap() },
+            max_stop_sequences: 32,
+            max_top_n_tokens: 20,
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error(transparent)]
+    Llama(#[from] llama::Error),
+    #[error(transparent)]
+    Fit(#[from] FitError),
+    #[error("cannot use {}: {cause}", path.display())]
+    Tokenizer { path: PathBuf, cause: String },
+}
+
+/// A model in memory, with its tokenizer and chat template.
+pub struct Loaded {
+    pub name: String,
+    /// The commit of the hub repository that the weights are from.
+    pub sha: Option<String>,
+    pub fit: Fit,
+    pub limits: Limits,
+    pub(super) batching: Batching,
+    pub(super) model: Arc<Model>,
+    pub(super) draft: Option<Arc<Model>>,
+    pub(super) tokenizer: Tokenizer,
+    /// A model without a usable template still serves raw prompts.
+    pub(super) template: Result<ChatTemplate, String>,
+    pub(super) grammars: Grammars,
+}
+
+impl Loaded {
+    /// Blocks while it reads the weights.
+    pub fn open(located: Located, options: Options) -> Result<Loaded, LoadError> {
+        let Options { kernels, draft_gguf, wishes, batching, limits } = options;
+        let load = |path: &Path| Model::load(path, kernels).map(Arc::new);
+        let model = load(&located.gguf)?;
+        let draft = draft_gguf.as_deref().map(load).transpose()?;
+        let fit = wishes.fit(Needs::of(&model, draft.as_deref()), Host::detect()?)?;
+
+        let json = located.tokenizer_json.map(|path| {
+            read_tokenizer(&path, &model)
+                .map_err(|cause| LoadError::Tokenizer { path, cause: cause.to_string() })
+        });
+        let tokenizer = Tokenizer::new(model.clone(), json.transpose()?);
+
+        let vocab = model.vocab();
+        let [bos, eos] = [vocab.bos(), vocab.eos()]
+            .map(|token| token.map(|token| String::from_utf8_lossy(vocab.bytes(token))));
+        let source = model.chat_template().or(located.chat_template);
+        let template = source.ok_or_else(|| "template not found".to_owned()).and_then(|source| {
+            ChatTemplate::new(&source, bos.as_deref(), eos.as_deref()).map_err(|e| e.to_string())
+        });
+
+        tracing::info!(
+            "Loaded {}: {} threads, {} kernels, a KV pool of {} tokens ({} MiB), up to {} tokens \
+             in a request",
+            located.name,
+            fit.threads,
+            model.isa().map_or("stock", |isa| isa.name()),
+            fit.pool_tokens,
+            fit.pool_bytes >> 20,
+            fit.max_total_tokens,
+        );
+        if let Err(cause) = &template {
+            tracing::warn!("Chat requests will be refused: {cause}");
+        }
+        let (name, sha, grammars) = (located.name, located.sha, Grammars::new(model.clone()));
+        Ok(Loaded { name, sha, fit, limits, batching, model, draft, tokenizer, template, grammars })
+    }
+}
+
+fn read_tokenizer(path: &Path, model: &Model) -> tokenizers::Result<tokenizers::Tokenizer> {
+    let mut tokenizer = tokenizers::Tokenizer::from_file(path)?;
+    // Some files keep these settings from training.
+    tokenizer.with_padding(None).with_truncation(None)?;
+    check_tokenizer(&tokenizer, model.vocab())?;
+    Ok(tokenizer)
+}

@@ -1,0 +1,116 @@
+//! The library's front door: it admits a request, makes it valid, and hands it to the backend.
+//!
+//! ```no_run
+//! use tokenloom::backend::Event;
+//! use tokenloom::engine::{Engine, GenerateRequest, Loaded, Message, Options, Prompt};
+//! use tokenloom::model::Source;
+//! use tokio_stream::StreamExt;
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let source = Source { gguf: Some("model.gguf".into()), ..Source::default() };
+//! let loaded = Loaded::open(source.locate().await?, Options::default())?;
+//! let engine = Engine::start(loaded).await?;
+//!
+//! let prompt = Prompt::chat([Message::new("user", "Why is the sky blue?")]);
+//! let mut generation = engine.generate(GenerateRequest::new(prompt)).await?;
+//! while let Some(event) = generation.events.next().await {
+//!     let (Event::Token(token) | Event::End(token, _)) = event?;
+//!     print!("{}", token.text);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+
+mod error;
+mod grammar;
+mod load;
+mod request;
+mod template;
+mod tokenizer;
+mod validate;
+
+pub use error::{Count, Error, Invalid};
+pub use load::{Limits, LoadError, Loaded, Options};
+pub use request::{Chat, GenerateRequest, Message, Prompt};
+
+use crate::TokenId;
+use crate::backend::{Backend, EventStream, LlamaBackend, StartError};
+use crate::llama::Vocab;
+use std::borrow::Cow;
+use std::sync::Arc;
+use tokio::sync::Semaphore;
+use tokio::task;
+
+/// A model that is being served. Clones share it.
+#[derive(Clone)]
+pub struct Engine {
+    loaded: Arc<Loaded>,
+    backend: Arc<dyn Backend>,
+    /// One for each request that has been admitted.
+    permits: Arc<Semaphore>,
+    /// One for each request that is being validated, which takes a core from the model.
+    validators: Arc<Semaphore>,
+}
+
+/// A request that the backend has taken.
+pub struct Generation {
+    /// Dropping it cancels the request.
+    pub events: EventStream,
+    /// Of the prompt, after the chat template.
+    pub prompt_characters: usize,
+    pub prompt_tokens: usize,
+    pub max_new_tokens: usize,
+}
+
+impl Engine {
+    /// Starts the backend, and returns once the model is warm.
+    pub async fn start(loaded: Loaded) -> Result<Engine, StartError> {
+        let (model, draft) = (loaded.model.clone(), loaded.draft.clone());
+        let backend = LlamaBackend::start(model, draft, loaded.fit, loaded.batching).await?;
+        let semaphore = |size: usize| Arc::new(Semaphore::new(size.min(Semaphore::MAX_PERMITS)));
+        let engine = Engine {
+            backend: Arc::new(backend),
+            permits: semaphore(loaded.limits.max_concurrent_requests.get()),
+            validators: semaphore(loaded.limits.validation_workers.get()),
+            loaded: Arc::new(loaded),
+        };
+        let loaded = engine.loaded.clone();
+        task::spawn_blocking(move || loaded.grammars.warm_up());
+        Ok(engine)
+    }
+
+    /// Validates a request and queues it. If too many are in flight, it fails without waiting.
+    pub async fn generate(&self, request: GenerateRequest) -> Result<Generation, Error> {
+        let permit = self.permits.clone().try_acquire_owned().or(Err(Error::Overloaded))?;
+        let validator = self.validators.clone().acquire_owned().await;
+        let loaded = self.loaded.clone();
+        // The permits move into the task, which runs on even if the caller goes away.
+        let validation = task::spawn_blocking(move || {
+            let _validator = validator;
+            loaded.validate(request, permit)
+        });
+        let (request, prompt_characters) = validation.await.or(Err(Error::Panicked))??;
+        let (prompt_tokens, max_new_tokens) = (request.prompt.len(), request.max_new_tokens);
+        let events = self.backend.schedule(request)?;
+        Ok(Generation { events, prompt_characters, prompt_tokens, max_new_tokens })
+    }
+
+    /// Whether requests can be served. A busy engine is healthy.
+    pub async fn is_healthy(&self) -> bool {
+        self.backend.health(self.backend.start_health()).await
+    }
+
+    /// The model's name and limits.
+    pub fn loaded(&self) -> &Loaded {
+        &self.loaded
+    }
+
+    pub fn vocab(&self) -> &Vocab {
+        self.loaded.model.vocab()
+    }
+
+    /// A token by itself. Part of a character is U+FFFD.
+    pub fn spell(&self, token: TokenId) -> Cow<'_, str> {
+        String::from_utf8_lossy(self.vocab().bytes(token))
+    }
+}

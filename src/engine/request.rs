@@ -1,0 +1,75 @@
+//! What a caller asks for, before it has been validated.
+
+use crate::TokenId;
+use crate::backend::CacheScope;
+use crate::decode::{GrammarSource, Logprobs, Sampling, Stops};
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+#[derive(Clone, Debug)]
+pub struct GenerateRequest {
+    pub prompt: Prompt,
+    /// Keeps only the prompt's last so many tokens, BOS among them. Without it, a prompt that is
+    /// too long is refused.
+    pub truncate: Option<usize>,
+    /// `None` is all the room that the prompt leaves.
+    pub max_new_tokens: Option<usize>,
+    pub sampling: Sampling,
+    pub logprobs: Logprobs,
+    pub stops: Stops,
+    pub grammar: Option<GrammarSource>,
+    pub cache_scope: CacheScope,
+}
+
+impl GenerateRequest {
+    /// A greedy reply of any length.
+    pub fn new(prompt: Prompt) -> GenerateRequest {
+        GenerateRequest {
+            prompt,
+            truncate: None,
+            max_new_tokens: None,
+            sampling: Sampling::default(),
+            logprobs: Logprobs::None,
+            stops: Stops::default(),
+            grammar: None,
+            cache_scope: CacheScope::default(),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Prompt {
+    /// Special tokens that it spells are read as such, and BOS is added if the model wants one.
+    Text(String),
+    /// Special tokens that it spells stay text.
+    Chat(Chat),
+    Tokens(Vec<TokenId>),
+}
+
+impl Prompt {
+    pub fn chat(messages: impl Into<Vec<Message>>) -> Prompt {
+        Prompt::Chat(Chat { messages: messages.into(), variables: Map::new() })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Chat {
+    /// If the last is the assistant's, the reply continues it.
+    pub messages: Vec<Message>,
+    /// More for the template, such as `enable_thinking`.
+    pub variables: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Message {
+    pub role: String,
+    pub content: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+}
+
+impl Message {
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Message {
+        Message { role: role.into(), content: content.into(), name: None }
+    }
+}

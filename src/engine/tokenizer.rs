@@ -1,0 +1,144 @@
+//! Prompts to tokens, with no more work than the limit on their length calls for.
+
+use super::{Count, Invalid};
+use crate::TokenId;
+use crate::llama::Model;
+use aho_corasick::AhoCorasick;
+use std::sync::Arc;
+
+/// Marks a place in a rendered chat that no token may span. Doubled, it stands for itself. Unicode
+/// keeps this code point for a program's own use.
+const CUT: &str = "\u{FDD0}";
+/// More than the end of a window can differ by from the same text in its whole.
+const EDGE_TOKENS: usize = 256;
+/// Above what prose takes, so that a prompt that fits is nearly always tokenized only once.
+const BYTES_PER_TOKEN: usize = 8;
+
+pub struct Tokenizer {
+    model: Arc<Model>,
+    /// A `tokenizer.json`, which is preferred to the GGUF vocabulary.
+    json: Option<tokenizers::Tokenizer>,
+    /// The spellings of tokens that can open or close a turn.
+    markers: AhoCorasick,
+}
+
+/// Where a text comes from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    Caller,
+    /// The chat template, whose inputs were [shielded](Tokenizer::shield). It writes its own BOS.
+    Template,
+}
+
+/// What to do with a prompt that has more than so many tokens.
+#[derive(Clone, Copy)]
+pub enum Overflow {
+    Refuse(usize),
+    KeepLast(usize),
+}
+
+impl Tokenizer {
+    pub fn new(model: Arc<Model>, json: Option<tokenizers::Tokenizer>) -> Tokenizer {
+        let vocab = model.vocab();
+        let markers = (0..vocab.size() as TokenId).filter_map(|token| {
+            let text = str::from_utf8(vocab.bytes(token)).ok()?;
+            // llama.cpp makes ordinary tokens of some models' markers, so that replies show them.
+            let is_marker =
+                vocab.is_special(token) || text.starts_with("<|") && text.ends_with("|>");
+            (is_marker && text.chars().count() > 1).then_some(text)
+        });
+        let markers = AhoCorasick::new(markers).expect("a vocabulary has under 2 GiB of text");
+        Tokenizer { model, json, markers }
+    }
+
+    /// Cuts each marker in a message after its first character, so that it stays text.
+    pub fn shield(&self, text: &str) -> String {
+        let text = text.replace(CUT, &CUT.repeat(2));
+        let starts = self.markers.find_overlapping_iter(&text).map(|marker| marker.start());
+        let mut cuts: Vec<_> = starts.map(|start| text.ceil_char_boundary(start + 1)).collect();
+        cuts.extend([0, text.len()]);
+        cuts.sort_unstable();
+        cuts.dedup();
+        cuts.windows(2).map(|part| &text[part[0]..part[1]]).collect::<Vec<_>>().join(CUT)
+    }
+
+    /// Reads ever larger windows of the text, until one holds all of it or enough to overflow.
+    pub fn encode(
+        &self,
+        text: &str,
+        origin: Origin,
+        overflow: Overflow,
+    ) -> Result<Vec<TokenId>, Invalid> {
+        let (Overflow::Refuse(limit) | Overflow::KeepLast(limit)) = overflow;
+        let enough = limit + EDGE_TOKENS;
+        let mut bytes = enough * BYTES_PER_TOKEN;
+        loop {
+            let window = match overflow {
+                Overflow::Refuse(_) => &text[..text.floor_char_boundary(bytes)],
+                Overflow::KeepLast(_) => {
+                    &text[text.floor_char_boundary(text.len().saturating_sub(bytes))..]
+                }
+            };
+            let (tokens, exact) = (self.encode_all(window, origin)?, window.len() == text.len());
+            if exact || tokens.len() > enough {
+                return self.fit(tokens, exact, overflow);
+            }
+            bytes *= 4;
+        }
+    }
+
+    /// Holds `tokens` to their limit. They are `exact` if they are the whole prompt's.
+    pub fn fit(
+        &self,
+        mut tokens: Vec<TokenId>,
+        exact: bool,
+        overflow: Overflow,
+    ) -> Result<Vec<TokenId>, Invalid> {
+        match overflow {
+            Overflow::Refuse(limit) if tokens.len() > limit => {
+                let given = Count { tokens: tokens.len(), exact };
+                return Err(Invalid::PromptLength { limit, given });
+            }
+            Overflow::KeepLast(limit) if tokens.len() > limit => {
+                let start = usize::from(Some(tokens[0]) == self.model.vocab().bos());
+                tokens.drain(start..start + tokens.len() - limit);
+            }
+            _ => {}
+        }
+        Ok(tokens)
+    }
+
+    fn encode_all(&self, text: &str, origin: Origin) -> Result<Vec<TokenId>, Invalid> {
+        let (vocab, add_special) = (self.model.vocab(), origin == Origin::Caller);
+        let unspellable =
+            || Invalid::Tokenizer("the model has no token for a character of the prompt".into());
+        // Only the GGUF vocabulary can go on from the middle of a text.
+        if origin == Origin::Template && text.contains(CUT) {
+            return vocab.tokenize_parts(parts(text), false, true).ok_or_else(unspellable);
+        }
+        let mut tokens = match &self.json {
+            None => vocab.tokenize_parts([text], add_special, true).ok_or_else(unspellable)?,
+            Some(json) => match json.encode_fast(text, add_special) {
+                Ok(encoding) => encoding.get_ids().to_vec(),
+                Err(error) => return Err(Invalid::Tokenizer(error.to_string())),
+            },
+        };
+        // A caller who has applied the chat template has spelled BOS already.
+        if add_special && vocab.bos().is_some_and(|bos| tokens.starts_with(&[bos, bos])) {
+            tokens.remove(0);
+        }
+        Ok(tokens)
+    }
+}
+
+/// The text between cuts.
+fn parts(text: &str) -> impl Iterator<Item = &str> {
+    let mut rest = Some(text);
+    std::iter::from_fn(move || {
+        let text = rest.take()?;
+        let Some((part, after)) = text.split_once(CUT) else { return Some(text) };
+        let doubled = after.strip_prefix(CUT);
+        rest = doubled.or(Some(after));
+        Some(doubled.map_or(part, |_| &text[..part.len() + CUT.len()]))
+    })
+}

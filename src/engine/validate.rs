@@ -1,0 +1,122 @@
+//! From what a caller asks for to what the backend may trust. All of it blocks.
+
+use super::tokenizer::{Origin, Overflow};
+use super::{Error, GenerateRequest, Invalid, Loaded, Prompt};
+use crate::TokenId;
+use crate::backend::Request;
+use crate::decode::{Draw, Logprobs, Sampling, Stops};
+use tokio::sync::OwnedSemaphorePermit;
+
+/// The worker compares the end of a reply with every stop string, at every token.
+const MAX_STOP_BYTES: usize = 1024;
+
+impl Loaded {
+    /// Returns the request, and how many characters its prompt has.
+    pub(super) fn validate(
+        &self,
+        request: GenerateRequest,
+        permit: OwnedSemaphorePermit,
+    ) -> Result<(Request, usize), Error> {
+        let GenerateRequest { sampling, logprobs, mut stops, cache_scope, .. } = request;
+        check_ranges(&sampling, request.max_new_tokens)?;
+        stops.strings.retain(|stop| !stop.is_empty());
+        self.check_limits(&stops, logprobs)?;
+
+        let (prompt, characters) = self.tokenize(request.prompt, request.truncate)?;
+        self.check_ids(prompt.iter().chain(sampling.logit_bias.iter().map(|(id, _)| id)))?;
+        let limit = self.fit.max_total_tokens;
+        let room = limit - prompt.len();
+        let max_new_tokens = request.max_new_tokens.unwrap_or(room);
+        if max_new_tokens > room {
+            let (prompt, reply) = (prompt.len(), max_new_tokens);
+            return Err(Invalid::TotalLength { limit, prompt, reply }.into());
+        }
+
+        let request = Request {
+            grammar: request.grammar.map(|source| self.grammars.compile(source)).transpose()?,
+            permit: Some(permit),
+            prompt,
+            max_new_tokens,
+            sampling,
+            logprobs,
+            stops,
+            cache_scope,
+        };
+        Ok((request, characters))
+    }
+
+    fn tokenize(
+        &self,
+        prompt: Prompt,
+        truncate: Option<usize>,
+    ) -> Result<(Vec<TokenId>, usize), Error> {
+        let limit = self.fit.max_input_tokens;
+        let overflow = match truncate {
+            None => Overflow::Refuse(limit),
+            Some(given) if (1..=limit).contains(&given) => Overflow::KeepLast(given),
+            Some(given) => return Err(Invalid::Truncate { limit, given }.into()),
+        };
+        let encode = |text: &str, origin| match text {
+            "" => Err(Invalid::EmptyPrompt),
+            _ => Ok((self.tokenizer.encode(text, origin, overflow)?, text.chars().count())),
+        };
+        let (tokens, characters) = match prompt {
+            Prompt::Tokens(tokens) => (self.tokenizer.fit(tokens, true, overflow)?, 0),
+            Prompt::Text(text) => encode(&text, Origin::Caller)?,
+            Prompt::Chat(chat) if chat.messages.is_empty() => (Vec::new(), 0),
+            Prompt::Chat(chat) => {
+                let template = self.template.as_ref().map_err(|e| Error::Template(e.clone()))?;
+                let text = template.render(chat, &|text| self.tokenizer.shield(text));
+                encode(&text.map_err(|e| Error::Template(e.to_string()))?, Origin::Template)?
+            }
+        };
+        if tokens.is_empty() { Err(Invalid::EmptyPrompt.into()) } else { Ok((tokens, characters)) }
+    }
+
+    fn check_limits(&self, stops: &Stops, logprobs: Logprobs) -> Result<(), Invalid> {
+        let (limit, given) = (self.limits.max_stop_sequences, stops.strings.len());
+        if given > limit {
+            return Err(Invalid::StopCount { limit, given });
+        }
+        if let Some(stop) = stops.strings.iter().find(|stop| stop.len() > MAX_STOP_BYTES) {
+            return Err(Invalid::StopLength { limit: MAX_STOP_BYTES, given: stop.len() });
+        }
+        let limit = self.limits.max_top_n_tokens;
+        match logprobs {
+            Logprobs::Model { top } | Logprobs::Filtered { top } if top > limit => {
+                Err(Invalid::TopTokens { limit, given: top })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_ids<'a>(&self, mut ids: impl Iterator<Item = &'a TokenId>) -> Result<(), Invalid> {
+        let size = self.model.vocab().size();
+        let unknown = ids.find(|&&id| id as usize >= size);
+        unknown.map_or(Ok(()), |&id| Err(Invalid::UnknownToken { id, size }))
+    }
+}
+
+/// Each rule is written so that NaN and infinity break it.
+fn check_ranges(sampling: &Sampling, max_new_tokens: Option<usize>) -> Result<(), Invalid> {
+    let Sampling { draw, penalties, logit_bias } = sampling;
+    let draw = draw.unwrap_or(Draw::seeded(0));
+    let positive = |x: f32| (x > 0.0 && x.is_finite(), "strictly positive");
+    let mass = |x: f32| (x > 0.0 && x <= 1.0, "> 0.0 and <= 1.0");
+    let penalty = |x: f32| (x.abs() <= 2.0, ">= -2.0 and <= 2.0");
+    let biases = logit_bias.iter().all(|(_, bias)| bias.abs() <= 100.0);
+    let rules = [
+        ("temperature", positive(draw.temperature)),
+        ("repetition_penalty", positive(penalties.repetition)),
+        ("frequency_penalty", penalty(penalties.share)),
+        ("frequency_penalty", penalty(penalties.frequency)),
+        ("presence_penalty", penalty(penalties.presence)),
+        ("top_p", mass(draw.top_p)),
+        ("typical_p", mass(draw.typical_p)),
+        ("min_p", ((0.0..=1.0).contains(&draw.min_p), ">= 0.0 and <= 1.0")),
+        ("logit_bias", (biases, ">= -100 and <= 100")),
+        ("max_new_tokens", (max_new_tokens != Some(0), "strictly positive")),
+    ];
+    let broken = rules.into_iter().find(|(_, (holds, _))| !holds);
+    broken.map_or(Ok(()), |(name, (_, rule))| Err(Invalid::Range { name, rule }))
+}

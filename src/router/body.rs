@@ -1,0 +1,91 @@
+//! Reads a call's JSON, with errors that name the field.
+
+use super::failure::Failure;
+use crate::backend::CacheScope;
+use axum::body::Bytes;
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
+use serde::Deserialize;
+use serde_json::Value;
+
+/// serde_json's limit.
+const MAX_DEPTH: usize = 127;
+
+pub struct Body {
+    pub json: Value,
+    /// Shared only by callers with the same `Authorization` header and `cache_salt`.
+    pub cache_scope: CacheScope,
+}
+
+impl Body {
+    pub async fn read(request: Request) -> Result<Body, Failure> {
+        let headers = request.headers();
+        let header = |name| headers.get(name).map_or(&[][..], |value| value.as_bytes());
+        let caller = CacheScope::default().narrowed(header(AUTHORIZATION));
+        // A page of another site can send other types without the browser asking us first.
+        if !header(CONTENT_TYPE).to_ascii_lowercase().starts_with(b"application/json") {
+            let message = "Expected request with `Content-Type: application/json`";
+            return Err(Failure::Body(StatusCode::UNSUPPORTED_MEDIA_TYPE, message.into()));
+        }
+        let bytes = Bytes::from_request(request, &()).await;
+        let bytes = bytes.map_err(|error| Failure::Body(error.status(), error.body_text()))?;
+        let text = bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&bytes);
+        let mut json = serde_json::from_slice(text).map_err(unreadable)?;
+        forget_nulls(&mut json);
+
+        #[derive(Deserialize)]
+        #[serde(expecting = "a JSON object")]
+        struct Salted<'a> {
+            cache_salt: Option<&'a str>,
+        }
+        let salt = parse::<Salted>(&json)?.cache_salt;
+        Ok(Body { cache_scope: caller.narrowed(salt.unwrap_or_default().as_bytes()), json })
+    }
+}
+
+fn unreadable(error: serde_json::Error) -> Failure {
+    if error.to_string().starts_with("recursion limit") {
+        return Failure::invalid(format!("the body's nesting is over the limit of {MAX_DEPTH}"));
+    }
+    let message = format!("Failed to parse the request body as JSON: {error}");
+    Failure::Body(StatusCode::BAD_REQUEST, message)
+}
+
+/// Clients send `null` for any option that is unset.
+pub fn forget_nulls(options: &mut Value) {
+    if let Some(options) = options.as_object_mut() {
+        options.retain(|_, value| !value.is_null());
+    }
+}
+
+pub fn parse<'a, T: Deserialize<'a>>(json: &'a Value) -> Result<T, Failure> {
+    serde_path_to_error::deserialize(json).map_err(|error| {
+        let message = format!("Failed to deserialize the JSON body into the target type: {error}");
+        Failure::Body(StatusCode::UNPROCESSABLE_ENTITY, message)
+    })
+}
+
+/// Options that would change a reply and that are not implemented, each with the values that
+/// change nothing, besides `null`, `false`, 0 and what is empty.
+pub type Unsupported = [(&'static str, &'static [&'static str])];
+
+pub fn refuse(options: &Value, unsupported: &Unsupported) -> Result<(), Failure> {
+    for (name, harmless) in unsupported {
+        let has_effect = match &options[name] {
+            Value::Null | Value::Bool(false) => false,
+            Value::Number(number) if number.as_f64() == Some(0.0) => false,
+            Value::Object(fields) => !fields.is_empty(),
+            Value::Array(items) => !items.iter().all(|item| is_among(item, harmless)),
+            value => value != "" && !is_among(value, harmless),
+        };
+        if has_effect {
+            return Err(Failure::unsupported(name));
+        }
+    }
+    Ok(())
+}
+
+fn is_among(value: &Value, spellings: &[&str]) -> bool {
+    spellings.contains(&value.to_string().trim_matches('"'))
+}

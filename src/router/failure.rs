@@ -1,0 +1,73 @@
+//! Why a call failed. Each dialect gives this its own shape.
+
+use crate::engine::Error;
+use axum::http::StatusCode;
+use std::fmt::Display;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    /// The body is not JSON of the right types.
+    #[error("{1}")]
+    Body(StatusCode, String),
+    /// A rule of the dialect is broken.
+    #[error("Input validation error: {0}")]
+    Invalid(String),
+    #[error(transparent)]
+    Engine(#[from] Error),
+    /// The worker died in the middle of a reply.
+    #[error("Incomplete generation")]
+    Incomplete,
+}
+
+impl Failure {
+    pub fn invalid(cause: impl Display) -> Failure {
+        Failure::Invalid(cause.to_string())
+    }
+
+    pub fn unsupported(option: impl Display) -> Failure {
+        Failure::Invalid(format!("`{option}` is not supported"))
+    }
+
+    pub fn status(&self) -> StatusCode {
+        match (self, self.cause()) {
+            (Failure::Body(status, _), _) => *status,
+            (_, Cause::Validation | Cause::Template) => StatusCode::UNPROCESSABLE_ENTITY,
+            (_, Cause::Overloaded) => StatusCode::TOO_MANY_REQUESTS,
+            (_, Cause::Generation | Cause::Incomplete) => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
+
+    pub fn cause(&self) -> Cause {
+        match self {
+            Failure::Body(..) | Failure::Invalid(_) | Failure::Engine(Error::Invalid(_)) => {
+                Cause::Validation
+            }
+            Failure::Engine(Error::Template(_)) => Cause::Template,
+            Failure::Engine(Error::Overloaded) => Cause::Overloaded,
+            Failure::Engine(Error::Generation(_)) => Cause::Generation,
+            Failure::Engine(Error::Panicked) | Failure::Incomplete => Cause::Incomplete,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Validation,
+    Template,
+    Overloaded,
+    Generation,
+    Incomplete,
+}
+
+impl Cause {
+    /// The `err` label of `tgi_request_failure`.
+    pub fn label(self) -> &'static str {
+        match self {
+            Cause::Validation => "validation",
+            Cause::Template => "template",
+            Cause::Overloaded => "overloaded",
+            Cause::Generation => "generation",
+            Cause::Incomplete => "incomplete",
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! TGI's `grammar` and OpenAI's `response_format`. Each is accepted in the place of the other.
+
+use super::failure::Failure;
+use crate::decode::GrammarSource;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case", expecting = "an object with a `type`")]
+pub enum Format {
+    Text,
+    Regex {
+        value: String,
+    },
+    #[serde(alias = "json")]
+    JsonObject {
+        #[serde(alias = "schema")]
+        value: Option<Value>,
+    },
+    JsonSchema {
+        #[serde(alias = "value")]
+        json_schema: Named,
+    },
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object with a `schema`")]
+pub struct Named {
+    schema: Value,
+}
+
+impl Format {
+    pub fn grammar(self) -> Result<Option<GrammarSource>, Failure> {
+        let schema = match self {
+            Format::Text => return Ok(None),
+            Format::Regex { value } => return Ok(Some(GrammarSource::Regex(value))),
+            Format::JsonObject { value } => value.unwrap_or_else(|| json!({"type": "object"})),
+            Format::JsonSchema { json_schema } => json_schema.schema,
+        };
+        let invalid = |cause| Failure::invalid(format!("grammar is not valid: {cause}"));
+        let mut schema = match schema {
+            Value::String(text) => {
+                serde_json::from_str(&text).map_err(|e| invalid(e.to_string()))?
+            }
+            schema => schema,
+        };
+        let fields = schema.as_object_mut();
+        let fields = fields.ok_or_else(|| invalid("a schema must be a JSON object".into()))?;
+        // TGI's users leave the type out, and to the letter that would allow any number or string.
+        if fields.contains_key("properties") {
+            fields.entry("type").or_insert("object".into());
+        }
+        Ok(Some(GrammarSource::JsonSchema(schema)))
+    }
+}

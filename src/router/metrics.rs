@@ -1,0 +1,70 @@
+//! The router's metrics, with TGI's names and buckets.
+
+use super::replies::Timing;
+use crate::engine::Generation;
+use crate::model::fit::Fit;
+use metrics::{counter, histogram};
+use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
+use std::time::Duration;
+
+const INPUT_LENGTH: &str = "tgi_request_input_length";
+const MAX_NEW_TOKENS: &str = "tgi_request_max_new_tokens";
+const GENERATED_TOKENS: &str = "tgi_request_generated_tokens";
+/// How often samples are folded into their buckets. Without it they pile up until a scrape.
+const UPKEEP: Duration = Duration::from_secs(5);
+
+/// What `/metrics` shows.
+pub struct Metrics(PrometheusHandle);
+
+impl Metrics {
+    /// Installs the process's recorder. Call it before the engine starts, which sets gauges.
+    pub fn install(fit: Fit) -> Result<Metrics, BuildError> {
+        let seconds: Vec<_> = (1..=35).map(|k| 0.0001 * 1.5f64.powi(k)).collect();
+        let mut builder = PrometheusBuilder::new()
+            .set_buckets_for_metric(Matcher::Suffix("duration".into()), &seconds)?;
+        for (name, most) in [
+            (INPUT_LENGTH, fit.max_input_tokens),
+            (MAX_NEW_TOKENS, fit.max_total_tokens),
+            (GENERATED_TOKENS, fit.max_total_tokens),
+        ] {
+            let hundredths: Vec<_> = (1..=100).map(|k| (most * k) as f64 / 100.0).collect();
+            builder = builder.set_buckets_for_metric(Matcher::Full(name.into()), &hundredths)?;
+        }
+        let handle = builder.install_recorder()?;
+        let metrics = Metrics(handle.clone());
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(UPKEEP).await;
+                handle.run_upkeep();
+            }
+        });
+        Ok(metrics)
+    }
+
+    pub(super) fn render(&self) -> String {
+        self.0.render()
+    }
+}
+
+pub(super) fn arrived(requests: usize) {
+    counter!("tgi_request_count").increment(requests as u64);
+}
+
+pub(super) fn validated(generation: &Generation) {
+    histogram!(INPUT_LENGTH).record(generation.prompt_tokens as f64);
+    histogram!(MAX_NEW_TOKENS).record(generation.max_new_tokens as f64);
+}
+
+pub(super) fn failed(cause: &'static str, requests: usize) {
+    counter!("tgi_request_failure", "err" => cause).increment(requests as u64);
+}
+
+pub(super) fn succeeded(timing: &Timing, generated_tokens: usize) {
+    counter!("tgi_request_success").increment(1);
+    histogram!(GENERATED_TOKENS).record(generated_tokens as f64);
+    histogram!("tgi_request_duration").record(timing.total);
+    histogram!("tgi_request_validation_duration").record(timing.validation);
+    histogram!("tgi_request_queue_duration").record(timing.queue);
+    histogram!("tgi_request_inference_duration").record(timing.inference);
+    histogram!("tgi_request_mean_time_per_token_duration").record(timing.per_token);
+}

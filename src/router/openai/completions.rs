@@ -1,0 +1,81 @@
+//! What is particular to `/v1/completions`.
+
+use super::Endpoint;
+use super::reply::Piece;
+use crate::TokenId;
+use crate::decode::Logprobs;
+use crate::engine::{Engine, Prompt};
+use crate::router::body;
+use crate::router::failure::Failure;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use std::borrow::Cow;
+
+#[derive(Deserialize)]
+struct Call {
+    prompt: Prompts,
+    logprobs: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string, an array of token ids, or an array of either")]
+enum Prompts {
+    // First, so that an empty array is one empty prompt, which the engine refuses.
+    Tokens(Vec<TokenId>),
+    Text(String),
+    TokenLists(Vec<Vec<TokenId>>),
+    Texts(Vec<String>),
+}
+
+#[derive(Serialize)]
+struct Text<'a> {
+    text: &'a str,
+}
+
+#[derive(Default, Serialize)]
+struct Scores<'a> {
+    tokens: Vec<Cow<'a, str>>,
+    token_logprobs: Vec<Option<f32>>,
+    top_logprobs: Vec<Map<String, Value>>,
+    text_offset: Vec<usize>,
+}
+
+pub struct Completions;
+
+impl Endpoint for Completions {
+    const ID_PREFIX: &str = "cmpl";
+    const WHOLE: &str = "text_completion";
+    const CHUNK: &str = Self::WHOLE;
+
+    fn read(json: &Value) -> Result<(Vec<Prompt>, Logprobs), Failure> {
+        let Call { prompt, logprobs } = body::parse(json)?;
+        let prompts = match prompt {
+            Prompts::Tokens(tokens) => vec![Prompt::Tokens(tokens)],
+            Prompts::Text(text) => vec![Prompt::Text(text)],
+            Prompts::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
+            Prompts::Texts(texts) => texts.into_iter().map(Prompt::Text).collect(),
+        };
+        Ok((prompts, logprobs.map_or(Logprobs::None, |top| Logprobs::Model { top })))
+    }
+
+    fn text(text: &str, _streams: bool) -> impl Serialize {
+        Text { text }
+    }
+
+    fn logprobs<'a>(engine: &'a Engine, piece: Piece<'a>) -> impl Serialize {
+        let (mut scores, mut offset) = (Scores::default(), piece.offset);
+        for token in piece.tokens {
+            let mut top = Map::new();
+            // Parts of characters are spelled alike, and the likeliest keeps the key.
+            for other in &token.top {
+                top.entry(engine.spell(other.id)).or_insert(other.logprob.into());
+            }
+            scores.tokens.push(engine.spell(token.id));
+            scores.token_logprobs.push(token.logprob);
+            scores.top_logprobs.push(top);
+            scores.text_offset.push(offset);
+            offset += token.text.chars().count();
+        }
+        scores
+    }
+}

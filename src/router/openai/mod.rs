@@ -1,0 +1,67 @@
+//! OpenAI's chat and completions routes.
+
+mod chat;
+mod completions;
+mod error;
+mod options;
+mod reply;
+
+use super::body::Body;
+use super::failure::Failure;
+use super::replies::{Replies, refused};
+use super::{State, sse};
+use crate::decode::Logprobs;
+use crate::engine::{Engine, Prompt};
+use axum::extract::Request;
+use axum::response::{IntoResponse, Response};
+use error::Error;
+use options::Options;
+use reply::{Piece, Writer};
+use serde::Serialize;
+use serde_json::Value;
+
+/// What sets the two routes apart.
+trait Endpoint: Send + 'static {
+    const ID_PREFIX: &str;
+    /// The `object` of a whole reply.
+    const WHOLE: &str;
+    /// The `object` of a stream's chunk.
+    const CHUNK: &str;
+
+    fn read(json: &Value) -> Result<(Vec<Prompt>, Logprobs), Failure>;
+
+    /// The fields of a choice that hold its text.
+    fn text(text: &str, streams: bool) -> impl Serialize;
+
+    fn logprobs<'a>(engine: &'a Engine, piece: Piece<'a>) -> impl Serialize;
+}
+
+pub async fn chat(app: State, call: Request) -> Result<Response, Error> {
+    respond::<chat::Chat>(app, call).await
+}
+
+pub async fn completions(app: State, call: Request) -> Result<Response, Error> {
+    respond::<completions::Completions>(app, call).await
+}
+
+async fn respond<E: Endpoint>(app: State, call: Request) -> Result<Response, Error> {
+    let read = async {
+        let Body { json, cache_scope } = Body::read(call).await?;
+        let (prompts, logprobs) = E::read(&json)?;
+        let (limit, given) = (app.options.max_client_batch_size, prompts.len());
+        if given > limit {
+            let cause = format!("`prompt` may hold up to {limit} prompts. Given: {given}");
+            return Err(Failure::Invalid(cause));
+        }
+        let options = Options::read(&json)?;
+        let writer = Writer::<E>::new(app.engine.clone(), &options, given);
+        Ok((options.stream, writer, options.requests(prompts, logprobs, cache_scope)?))
+    };
+    let (streams, writer, requests) = read.await.map_err(refused)?;
+    let replies = Replies::start(&app.engine, requests).await?;
+    if streams {
+        return Ok(sse::respond(replies, writer));
+    }
+    let (headers, replies) = replies.finish().await?;
+    Ok((headers, writer.whole(&replies)).into_response())
+}

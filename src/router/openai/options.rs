@@ -1,0 +1,146 @@
+//! The options that chat and completions share.
+
+use crate::TokenId;
+use crate::backend::CacheScope;
+use crate::decode::{Draw, Logprobs, Penalties, Sampling, Stops};
+use crate::engine::{GenerateRequest, Prompt};
+use crate::router::body::{self, Unsupported};
+use crate::router::failure::Failure;
+use crate::router::grammar::Format;
+use serde::Deserialize;
+use serde_json::Value;
+use std::collections::BTreeMap;
+
+const UNSUPPORTED: &Unsupported = &[
+    ("n", &["1"]),
+    ("best_of", &["1"]),
+    ("echo", &[]),
+    ("suffix", &[]),
+    ("tools", &[]),
+    ("tool_choice", &["none", "auto"]),
+    ("functions", &[]),
+    ("function_call", &["none", "auto"]),
+    ("modalities", &["text"]),
+    ("audio", &[]),
+    ("reasoning_effort", &[]),
+    ("verbosity", &["medium"]),
+    ("web_search_options", &[]),
+    // What the users of other servers bring along.
+    ("adapter_id", &[]),
+    ("chat_template", &[]),
+    ("add_generation_prompt", &["true"]),
+    ("documents", &[]),
+    ("grammar", &[]),
+    ("json_schema", &[]),
+    ("guided_json", &[]),
+    ("guided_regex", &[]),
+    ("guided_choice", &[]),
+    ("guided_grammar", &[]),
+    ("structured_outputs", &[]),
+    ("ignore_eos", &[]),
+    ("min_tokens", &[]),
+    ("stop_token_ids", &[]),
+    ("prompt_logprobs", &[]),
+    ("truncate_prompt_tokens", &[]),
+    ("use_beam_search", &[]),
+    ("mirostat", &[]),
+];
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Options {
+    pub model: Option<String>,
+    pub stream: bool,
+    pub stream_options: StreamOptions,
+    max_tokens: Option<usize>,
+    max_completion_tokens: Option<usize>,
+    seed: Option<i128>,
+    temperature: Option<f32>,
+    top_k: i64,
+    top_p: Option<f32>,
+    min_p: f32,
+    typical_p: Option<f32>,
+    #[serde(alias = "repeat_penalty")]
+    repetition_penalty: Option<f32>,
+    frequency_penalty: f32,
+    presence_penalty: f32,
+    logit_bias: BTreeMap<TokenId, f32>,
+    stop: Option<Stop>,
+    response_format: Option<Format>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(expecting = "an object")]
+pub struct StreamOptions {
+    pub include_usage: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string or an array of strings")]
+enum Stop {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl Options {
+    pub fn read(json: &Value) -> Result<Options, Failure> {
+        body::refuse(json, UNSUPPORTED)?;
+        body::parse(json)
+    }
+
+    pub fn requests(
+        self,
+        prompts: Vec<Prompt>,
+        logprobs: Logprobs,
+        cache_scope: CacheScope,
+    ) -> Result<Vec<GenerateRequest>, Failure> {
+        let draws = prompts.iter().map(|_| self.draw()).collect::<Result<Vec<_>, _>>()?;
+        let penalties = Penalties {
+            repetition: self.repetition_penalty.unwrap_or(1.0),
+            share: 0.0,
+            frequency: self.frequency_penalty,
+            presence: self.presence_penalty,
+        };
+        let logit_bias = Vec::from_iter(self.logit_bias);
+        let strings = match self.stop {
+            None => Vec::new(),
+            Some(Stop::One(stop)) => vec![stop],
+            Some(Stop::Many(stops)) => stops,
+        };
+        let grammar = self.response_format.map_or(Ok(None), Format::grammar)?;
+        let request = |(prompt, draw)| GenerateRequest {
+            prompt,
+            truncate: None,
+            max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
+            sampling: Sampling { draw, penalties, logit_bias: logit_bias.clone() },
+            logprobs,
+            stops: Stops { strings: strings.clone(), keep: false },
+            grammar: grammar.clone(),
+            cache_scope,
+        };
+        Ok(prompts.into_iter().zip(draws).map(request).collect())
+    }
+
+    /// To the users of other servers, -1 means no `top_k` and no `seed`.
+    fn draw(&self) -> Result<Option<Draw>, Failure> {
+        let (temperature, top_p) = (self.temperature.unwrap_or(1.0), self.top_p.unwrap_or(1.0));
+        for (name, holds, rule) in [
+            ("temperature", temperature >= 0.0, ">= 0.0"),
+            ("top_p", (0.0..=1.0).contains(&top_p), ">= 0.0 and <= 1.0"),
+            ("top_k", self.top_k >= -1, ">= -1"),
+        ] {
+            if !holds {
+                return Err(Failure::invalid(format!("`{name}` must be {rule}")));
+            }
+        }
+        let seed = self.seed.filter(|&seed| seed != -1);
+        Ok((temperature > 0.0 && top_p > 0.0).then(|| Draw {
+            seed: seed.map_or_else(rand::random, |seed| seed as u64),
+            temperature,
+            top_k: self.top_k.max(0) as usize,
+            top_p,
+            min_p: self.min_p,
+            typical_p: self.typical_p.unwrap_or(1.0),
+        }))
+    }
+}

@@ -1,0 +1,39 @@
+//! The routes that describe the server. None waits for the model.
+
+use super::State;
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+pub async fn health(app: State) -> Response {
+    if app.engine.is_healthy().await {
+        return ().into_response();
+    }
+    let error = json!({"error": "unhealthy", "error_type": "healthcheck"});
+    (StatusCode::SERVICE_UNAVAILABLE, Json(error)).into_response()
+}
+
+pub async fn info(app: State) -> Json<Value> {
+    let model = app.engine.loaded();
+    Json(json!({
+        "model_id": model.name,
+        "model_sha": model.sha,
+        "model_pipeline_tag": null,
+        "max_concurrent_requests": model.limits.max_concurrent_requests,
+        "max_best_of": 1,
+        "max_stop_sequences": model.limits.max_stop_sequences,
+        "max_input_tokens": model.fit.max_input_tokens,
+        "max_total_tokens": model.fit.max_total_tokens,
+        "validation_workers": model.limits.validation_workers,
+        "max_client_batch_size": app.options.max_client_batch_size,
+        "router": env!("CARGO_PKG_NAME"),
+        "version": env!("CARGO_PKG_VERSION"),
+        "sha": null,
+        "docker_label": null,
+    }))
+}
+
+pub async fn metrics(app: State) -> String {
+    app.metrics.render()
+}
