@@ -1,5 +1,6 @@
 //! The `tokenloom` command.
 
+mod convert;
 mod serve;
 
 use clap::{Parser, Subcommand};
@@ -21,6 +22,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Serve(Box<serve::Args>),
+    Convert(convert::Args),
 }
 
 /// Runs the command that the process was given, and ends the process.
@@ -31,6 +33,7 @@ pub async fn main() {
     start_log();
     let outcome = match cli.command.unwrap_or(Command::Serve(cli.serve.into())) {
         Command::Serve(args) => serve::run(*args).await,
+        Command::Convert(args) => convert::run(args).await,
     };
     if let Err(error) = &outcome {
         eprintln!("error: {error}");
