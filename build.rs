@@ -33,7 +33,7 @@ fn main() {
         .allowlist_type("ggml_backend_graph_optimize_params|ggml_custom_op_params")
         .allowlist_type("ggml_cgraph|ggml_cgraph_eval_order|ggml_hash_set|ggml_bitset_t")
         .allowlist_function("ggml_backend_buffer_init")
-        .allowlist_var("GGML_BACKEND_API_VERSION|GGML_N_TASKS_MAX")
+        .allowlist_var("GGML_BACKEND_API_VERSION|GGML_N_TASKS_MAX|GGML_ROPE_TYPE_.*")
         .prepend_enum_name(false)
         .generate()
         .expect("bindings for ggml's private headers")

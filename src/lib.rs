@@ -21,6 +21,9 @@ pub mod model;
 #[allow(unsafe_code)]
 pub mod llama;
 
+#[allow(unsafe_code)]
+mod device;
+
 pub mod kernels;
 
 /// A token's index in the vocabulary.

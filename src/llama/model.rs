@@ -1,6 +1,7 @@
 //! A loaded model: its weights, its vocabulary and its facts.
 
 use super::{Error, Vocab, log, sys};
+use crate::device::DeviceBox;
 use crate::kernels::Isa;
 use std::ffi::{CStr, CString};
 use std::path::Path;
@@ -42,6 +43,8 @@ pub struct Model {
     raw: NonNull<sys::llama_model>,
     vocab: Vocab,
     isa: Option<Isa>,
+    /// Dropped after `raw`, which points to it.
+    _device: Option<DeviceBox>,
 }
 
 // SAFETY: llama.cpp never changes a model after loading it, and ties it to no thread.
@@ -74,6 +77,14 @@ impl Model {
             true
         }
         params.progress_callback = Some(go_on);
+        let device = isa.map(DeviceBox::new);
+        let mut devices =
+            [device.as_ref().map_or(ptr::null_mut(), DeviceBox::handle), ptr::null_mut()];
+        if device.is_some() {
+            params.devices = devices.as_mut_ptr();
+            // A mapped file would stay resident beside its packed copy.
+            params.load_mode = sys::LLAMA_LOAD_MODE_NONE;
+        }
 
         let raw = log::explained(|| {
             // SAFETY: the path and the list of devices outlive the call.
@@ -82,7 +93,7 @@ impl Model {
         let raw = raw.map_err(failed)?;
         // SAFETY: the vocabulary lives as long as the model, and is only ever lent out by it.
         let vocab = unsafe { Vocab::new(sys::llama_model_get_vocab(raw.as_ptr())) };
-        Ok(Model { raw, vocab, isa })
+        Ok(Model { raw, vocab, isa, _device: device })
     }
 
     pub fn vocab(&self) -> &Vocab {

@@ -25,6 +25,29 @@ use half::f16;
 
 pub const LANES: usize = 16;
 
+/// Compiles `$body` once for each instruction set, and runs the version for `$isa`.
+///
+/// Only inlined code gets the set's instructions. So every function that takes a [`Simd`] is
+/// `#[inline(always)]`, and loops are written as loops, not as closures for iterators.
+macro_rules! vectorize {
+    ($isa:expr, |$simd:ident| $body:expr) => {
+        match $isa {
+            #[cfg(target_arch = "x86_64")]
+            $crate::kernels::Isa::Avx512($simd) => $simd.enter(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::kernels::Isa::Avx2($simd) => $simd.enter(
+                #[inline(always)]
+                || $body,
+            ),
+            $crate::kernels::Isa::Portable($simd) => $simd.enter(|| $body),
+        }
+    };
+}
+pub(super) use vectorize;
+
 /// An instruction set that this CPU has: only detection makes one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Isa {
@@ -63,33 +86,15 @@ impl Isa {
         }
     }
 
+    /// Starts to bring some memory into the cache.
+    pub fn prefetch(self, lines: &[Line]) {
+        vectorize!(self, |s| lines.iter().for_each(|line| s.prefetch(line.0.as_ptr().cast())))
+    }
+
     pub fn is_vectorized(self) -> bool {
         !matches!(self, Isa::Portable(_))
     }
 }
-
-/// Compiles `$body` once for each instruction set, and runs the version for `$isa`.
-///
-/// Only inlined code gets the set's instructions. So every function that takes a [`Simd`] is
-/// `#[inline(always)]`, and loops are written as loops, not as closures for iterators.
-macro_rules! vectorize {
-    ($isa:expr, |$simd:ident| $body:expr) => {
-        match $isa {
-            #[cfg(target_arch = "x86_64")]
-            $crate::kernels::Isa::Avx512($simd) => $simd.enter(
-                #[inline(always)]
-                || $body,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            $crate::kernels::Isa::Avx2($simd) => $simd.enter(
-                #[inline(always)]
-                || $body,
-            ),
-            $crate::kernels::Isa::Portable($simd) => $simd.enter(|| $body),
-        }
-    };
-}
-pub(super) use vectorize;
 
 /// The bits of one vector, on a cache line of their own.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
@@ -171,6 +176,11 @@ pub trait Simd: Copy {
     }
 
     #[inline(always)]
+    fn store_line(self, x: Self::Ints, line: &mut Line) {
+        self.store_ints(x, &mut line.0);
+    }
+
+    #[inline(always)]
     fn lanes(self, x: Self::Floats) -> [f32; LANES] {
         let mut values = [0.0; LANES];
         self.store(x, &mut values);
@@ -239,7 +249,7 @@ macro_rules! unroll {
         $body;
     })*};
 }
-pub(super) use unroll;
+use unroll;
 
 /// How lanes are folded together.
 #[derive(Clone, Copy)]
@@ -252,7 +262,7 @@ pub enum Fold {
 
 impl Fold {
     #[inline(always)]
-    fn join<S: Simd>(self, s: S, [a, b]: [S::Ints; 2]) -> S::Ints {
+    pub(super) fn join<S: Simd>(self, s: S, [a, b]: [S::Ints; 2]) -> S::Ints {
         match self {
             Fold::Sum => s.bits(s.add(s.floats(a), s.floats(b))),
             Fold::Max => s.bits(s.max(s.floats(a), s.floats(b))),

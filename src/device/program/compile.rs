@@ -1,0 +1,127 @@
+//! From a graph's nodes to stages of our kernels, with stock nodes between them where need be.
+
+use super::rotation::Rotation;
+use crate::device::Device;
+use crate::device::ffi::*;
+use crate::device::stage::{
+    AttentionStage, InputLayout, Mask, ProductStage, RowStage, Stage, Step,
+};
+use crate::device::tensor::Tensor;
+use std::ops::Range;
+
+/// How many nodes ahead another product with the same input is looked for.
+const REACH: usize = 24;
+
+/// Moves products with one input next to each other, so that they become one stage. This must
+/// happen before ggml lays out the graph's memory.
+pub fn gather_products(device: &Device, nodes: &mut [Tensor]) {
+    for first in 0..nodes.len() {
+        let input = |node: Tensor<'_>| device.product(node).and(Some(node.src[1]));
+        let Some(shared) = input(nodes[first]) else { continue };
+        let memory = nodes[first].source(1).map(Tensor::base);
+        let later = nodes[first + 1..].iter().take(REACH);
+        let mut unchanged = later.take_while(|n| !n.computes() || Some(n.base()) != memory);
+        if let Some(distance) = unchanged.position(|&node| input(node) == Some(shared)) {
+            nodes[first + 1..][..=distance].rotate_right(1);
+        }
+    }
+}
+
+/// A part of a graph, in running order.
+pub enum Part<'a> {
+    Stock(Tensor<'a>),
+    /// Some stages, and the first node that they stand for.
+    Ours(Range<usize>, Tensor<'a>),
+}
+
+#[derive(Default)]
+pub struct Compiled<'a> {
+    pub parts: Vec<Part<'a>>,
+    pub stages: Vec<Stage<'a>>,
+    pub masks: Vec<Mask<'a>>,
+    pub rotations: Vec<Rotation<'a>>,
+    /// The size of the largest quantized input, in blocks.
+    pub input_blocks: usize,
+}
+
+impl<'a> Compiled<'a> {
+    /// `used_once` tells whether only one node, and no caller, reads a node's result.
+    pub fn new(device: &Device, nodes: &[Tensor<'a>], used_once: impl Fn(Tensor) -> bool) -> Self {
+        let mut compiled = Compiled::default();
+        for (index, &node) in nodes.iter().enumerate().filter(|(_, node)| node.computes()) {
+            let taken = match node.op {
+                GGML_OP_MUL_MAT => compiled.product(device, node),
+                GGML_OP_FLASH_ATTN_EXT => compiled.attention(node, &nodes[..index]),
+                GGML_OP_ROPE => compiled.rotation(node),
+                GGML_OP_GLU if compiled.fuse_gate(node, &used_once) => Some(()),
+                _ => Step::for_node(node).map(|step| compiled.step(step, node)),
+            };
+            if taken.is_none() {
+                compiled.parts.push(Part::Stock(node));
+            }
+        }
+        compiled
+    }
+
+    fn product(&mut self, device: &Device, node: Tensor<'a>) -> Option<()> {
+        let ((matrix, rows), input) = (device.product(node)?, node.source(1)?);
+        if let Some(Stage::Product(stage)) = self.open_stage()
+            && stage.admits(input, matrix)
+        {
+            stage.push(matrix, node);
+            return Some(());
+        }
+        let layout = InputLayout::of(rows);
+        self.input_blocks = self.input_blocks.max(layout.size());
+        self.step(Step::quantize(rows, matrix.format.span()), node);
+        let mut stage = ProductStage::new(input, layout);
+        stage.push(matrix, node);
+        self.stage(Stage::Product(stage), node);
+        Some(())
+    }
+
+    fn fuse_gate(&mut self, node: Tensor<'a>, used_once: impl Fn(Tensor) -> bool) -> bool {
+        let (Some(gate), Some(up)) = (node.source(0), node.source(1)) else { return false };
+        let Some(Stage::Product(stage)) = self.open_stage() else { return false };
+        node.op_params[0] == GGML_GLU_OP_SWIGLU as i32
+            && used_once(gate)
+            && used_once(up)
+            && stage.fuse_gate(gate, up, node)
+    }
+
+    fn attention(&mut self, node: Tensor<'a>, earlier: &[Tensor<'a>]) -> Option<()> {
+        let stage = AttentionStage::new(node, earlier, &mut self.masks)?;
+        self.stage(Stage::Attention(stage), node);
+        Some(())
+    }
+
+    fn rotation(&mut self, node: Tensor<'a>) -> Option<()> {
+        if !self.rotations.iter().any(|rotation| rotation.serves(node)) {
+            self.rotations.push(Rotation::new(node)?);
+        }
+        let rotation = self.rotations.iter().find(|rotation| rotation.serves(node))?;
+        self.step(Step::rotate(node, rotation.pairing, rotation.turned()?)?, node);
+        Some(())
+    }
+
+    fn step(&mut self, step: Step<'a>, node: Tensor<'a>) {
+        match self.open_stage() {
+            Some(Stage::Rows(stage)) if stage.admits(&step) => stage.push(step),
+            _ => self.stage(Stage::Rows(RowStage::new(step)), node),
+        }
+    }
+
+    fn stage(&mut self, stage: Stage<'a>, node: Tensor<'a>) {
+        self.stages.push(stage);
+        let end = self.stages.len();
+        match self.parts.last_mut() {
+            Some(Part::Ours(stages, _)) => stages.end = end,
+            _ => self.parts.push(Part::Ours(end - 1..end, node)),
+        }
+    }
+
+    /// The last stage, unless a stock node has come since.
+    fn open_stage(&mut self) -> Option<&mut Stage<'a>> {
+        self.stages.last_mut().filter(|_| matches!(self.parts.last(), Some(Part::Ours(..))))
+    }
+}

@@ -1,0 +1,251 @@
+//! Quantized weights times int8 inputs.
+//!
+//! One block of a panel is unpacked into registers, and every token then passes over it, adding to
+//! sums in the first-level cache. The weights thus stream by once, at an even pace, and unpacking
+//! is shared by all tokens. Each token's sums take the same steps in the same order, whatever the
+//! other tokens are.
+
+mod format;
+mod input;
+#[cfg(test)]
+mod tests;
+
+pub use format::Format;
+pub use input::{Block, quantize};
+
+use super::Isa;
+use super::rowwise::gate;
+use super::simd::{LANES, Line, Simd, vectorize};
+use format::{Packed, Unpack, WORDS, Zero, with_format};
+
+/// Columns that the kernel takes at a time.
+pub const BLOCK: usize = 32;
+pub const PANEL_ROWS: usize = 2 * LANES;
+/// The most tokens in one pass over a panel, so that their sums stay in the first-level cache.
+pub const MAX_TOKENS: usize = 64;
+/// How many bytes ahead the weights are fetched from memory.
+const PREFETCH: usize = 4096;
+
+/// The columns of an input that share a scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Span {
+    Block,
+    /// Eight blocks.
+    Super,
+}
+
+impl Span {
+    pub const fn columns(self) -> usize {
+        match self {
+            Span::Block => BLOCK,
+            Span::Super => 8 * BLOCK,
+        }
+    }
+}
+
+/// One token's results for a panel.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub struct Sums([[f32; LANES]; 2]);
+
+/// The results of [`multiply`](Tile::multiply), and the room that it works in.
+pub struct Tile {
+    tokens: usize,
+    totals: [Sums; MAX_TOKENS],
+    /// Sums within a [`Span::Super`], before the input's scale. All zero between spans.
+    partials: [Sums; MAX_TOKENS],
+}
+
+impl Default for Tile {
+    fn default() -> Tile {
+        let zeros = [Sums::default(); MAX_TOKENS];
+        Tile { tokens: 0, totals: zeros, partials: zeros }
+    }
+}
+
+impl Tile {
+    /// Multiplies a panel by the `input` of some `tokens`, laid out as `[block][token]`.
+    pub fn multiply(
+        &mut self,
+        isa: Isa,
+        format: Format,
+        panel: &[Line],
+        input: &[Block],
+        tokens: usize,
+    ) {
+        self.tokens = tokens;
+        with_format!(format, F => vectorize!(isa, |s| self.run::<_, F>(s, panel, input)));
+    }
+
+    /// Replaces each result `x` by `silu(x)` times that of `up`.
+    pub fn gate(&mut self, isa: Isa, up: &Tile) {
+        vectorize!(isa, |s| for (sums, up) in self.totals[..self.tokens].iter_mut().zip(&up.totals)
+        {
+            for v in 0..2 {
+                s.store(gate(s, s.load(&sums.0[v]), s.load(&up.0[v])), &mut sums.0[v]);
+            }
+        })
+    }
+
+    /// Copies each token's results to `out(token)`, which is shorter in a matrix's last panel.
+    pub fn store<'a>(&self, isa: Isa, out: impl Fn(usize) -> &'a mut [f32]) {
+        vectorize!(isa, |s| for (token, sums) in self.totals[..self.tokens].iter().enumerate() {
+            match out(token).as_chunks_mut() {
+                ([low, high], _) => {
+                    s.store(s.load(&sums.0[0]), low);
+                    s.store(s.load(&sums.0[1]), high);
+                }
+                (whole, rest) => {
+                    whole.copy_from_slice(&sums.0[..whole.len()]);
+                    rest.copy_from_slice(&sums.0[whole.len()][..rest.len()]);
+                }
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn run<S: Simd, F: Unpack>(&mut self, s: S, panel: &[Line], input: &[Block]) {
+        let tokens = self.tokens;
+        let blocks = F::LAYOUT.span.columns() / BLOCK;
+        let (totals, partials) = (&mut self.totals[..tokens], &mut self.partials[..tokens]);
+        totals.fill(Sums::default());
+
+        let spans = panel.chunks_exact(F::LAYOUT.lines()).zip(input.chunks_exact(blocks * tokens));
+        for (lines, input) in spans {
+            for block in 0..blocks {
+                let share = lines.len().div_ceil(blocks);
+                for line in block * share..(block + 1) * share {
+                    s.prefetch(
+                        lines.as_ptr().wrapping_add(line).cast::<u8>().wrapping_add(PREFETCH),
+                    );
+                }
+                let input = &input[block * tokens..][..tokens];
+                let sums = if blocks == 1 { &mut *totals } else { &mut *partials };
+                if S::REGISTERS >= 32 {
+                    Weights::<S, 2>::unpack::<F>(s, lines, block, 0).apply::<F>(input, sums);
+                } else {
+                    for vector in 0..2 {
+                        Weights::<S, 1>::unpack::<F>(s, lines, block, vector)
+                            .apply::<F>(input, sums);
+                    }
+                }
+            }
+            if blocks > 1 {
+                close_span::<S, F>(s, lines, input, partials, totals);
+            }
+        }
+    }
+}
+
+/// One block of weights, for `V` vectors of rows from the `first` on.
+struct Weights<S: Simd, const V: usize> {
+    s: S,
+    first: usize,
+    words: [[S::Ints; V]; WORDS],
+    scales: [[S::Floats; V]; 2],
+}
+
+impl<S: Simd, const V: usize> Weights<S, V> {
+    #[inline(always)]
+    fn unpack<F: Unpack>(s: S, lines: &[Line], block: usize, first: usize) -> Self {
+        let (mut words, mut scales) = ([[s.splat_int(0); V]; WORDS], [[s.splat(0.0); V]; 2]);
+        for v in 0..V {
+            let packed = Packed::new::<F>(s, lines, first + v);
+            for word in 0..WORDS {
+                words[word][v] = F::weights(packed, block, word);
+            }
+            for group in 0..F::GROUPS {
+                scales[group][v] = F::scale(packed, block * F::GROUPS + group);
+            }
+        }
+        Weights { s, first, words, scales }
+    }
+
+    /// Adds each token's product with these weights to its sums.
+    #[inline(always)]
+    fn apply<F: Unpack>(&self, input: &[Block], sums: &mut [Sums]) {
+        // Four tokens give eight independent chains, which is what hides their latency.
+        let (fours, rest) = input.as_chunks::<4>();
+        let (four_sums, rest_sums) = sums.as_chunks_mut::<4>();
+        for (input, sums) in fours.iter().zip(four_sums) {
+            self.apply_to::<F, 4>(input, sums);
+        }
+        for (input, sums) in rest.iter().zip(rest_sums) {
+            self.apply_to::<F, 1>(std::array::from_ref(input), std::array::from_mut(sums));
+        }
+    }
+
+    #[inline(always)]
+    fn apply_to<F: Unpack, const T: usize>(&self, input: &[Block; T], sums: &mut [Sums; T]) {
+        let s = self.s;
+        for group in 0..F::GROUPS {
+            let words = group * WORDS / F::GROUPS..(group + 1) * WORDS / F::GROUPS;
+            let mut dots = [[s.splat_int(0); V]; T];
+            let mut quants: [&[i32]; T] = [&[]; T];
+            for t in 0..T {
+                quants[t] = &input[t].words[words.clone()];
+                if F::ZERO == Zero::Middle {
+                    let whole = s.splat_int(input[t].offset);
+                    let half = s.splat_int(input[t].half_offset);
+                    let offset = match (F::GROUPS, group) {
+                        (1, _) => whole,
+                        (_, 0) => half,
+                        _ => s.sub_ints(whole, half),
+                    };
+                    dots[t] = [s.shift_left(offset, F::BITS - 1); V];
+                }
+            }
+            s.dot_bytes(&mut dots, &self.words[words], quants, F::BITS);
+            for t in 0..T {
+                for v in 0..V {
+                    let scale = match F::LAYOUT.span {
+                        Span::Block => s.mul(self.scales[group][v], s.splat(input[t].scale)),
+                        Span::Super => self.scales[group][v],
+                    };
+                    let sum = &mut sums[t].0[self.first + v];
+                    s.store(s.mul_add(s.convert(dots[t][v]), scale, s.load(sum)), sum);
+                }
+            }
+        }
+    }
+}
+
+/// Moves the partial sums of a [`Span::Super`] to the totals, less the weights' minimums.
+#[inline(always)]
+fn close_span<S: Simd, F: Unpack>(
+    s: S,
+    lines: &[Line],
+    input: &[Block],
+    partials: &mut [Sums],
+    totals: &mut [Sums],
+) {
+    /// With the block two further on, each covers a quarter of the span.
+    const PAIRS: [usize; 4] = [0, 1, 4, 5];
+    let tokens = totals.len();
+    let mut minimums = [[(s.splat_int(0), s.splat(0.0)); 2]; PAIRS.len()];
+    let mut inputs: [&[Block]; PAIRS.len()] = [&[]; PAIRS.len()];
+    for (i, block) in PAIRS.into_iter().enumerate() {
+        inputs[i] = &input[block * tokens..][..tokens];
+        for v in 0..2 {
+            if F::ZERO == Zero::Minimum {
+                minimums[i][v] = Packed::new::<F>(s, lines, v).minimums(block);
+            }
+        }
+    }
+    for t in 0..tokens {
+        for v in 0..2 {
+            let mut partial = s.load(&partials[t].0[v]);
+            s.store(s.splat(0.0), &mut partials[t].0[v]);
+            if F::ZERO == Zero::Minimum {
+                let mut below = s.splat_int(0);
+                for i in 0..PAIRS.len() {
+                    let offsets = s.splat_int(inputs[i][t].offset_pair);
+                    below = s.dot_shorts(below, minimums[i][v].0, offsets);
+                }
+                partial = s.mul_add(s.convert(below), minimums[0][v].1, partial);
+            }
+            let total = &mut totals[t].0[v];
+            s.store(s.mul_add(partial, s.splat(inputs[0][t].scale), s.load(total)), total);
+        }
+    }
+}

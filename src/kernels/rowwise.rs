@@ -1,0 +1,112 @@
+//! The small steps between products. Each changes one token's row in place.
+
+use super::Isa;
+use super::simd::{Fold, LANES, Simd, vectorize};
+use half::f16;
+use std::f32::consts::LOG2_E;
+
+/// A row, as whole vectors.
+pub type Row = [[f32; LANES]];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Binary {
+    Add,
+    Multiply,
+    /// `silu(x) * y`
+    Gate,
+}
+
+/// Combines `row` with `other`, which repeats if it is shorter.
+pub fn combine(isa: Isa, how: Binary, row: &mut Row, other: &Row) {
+    vectorize!(isa, |s| for part in row.chunks_mut(other.len()) {
+        for (vector, other) in part.iter_mut().zip(other) {
+            let (x, y) = (s.load(vector), s.load(other));
+            let result = match how {
+                Binary::Add => s.add(x, y),
+                Binary::Multiply => s.mul(x, y),
+                Binary::Gate => gate(s, x, y),
+            };
+            s.store(result, vector);
+        }
+    })
+}
+
+#[inline(always)]
+pub(super) fn gate<S: Simd>(s: S, x: S::Floats, y: S::Floats) -> S::Floats {
+    let decay = s.exp2(s.mul(s.max(s.splat(-87.0), x), s.splat(-LOG2_E)));
+    s.div(s.mul(x, y), s.add(s.splat(1.0), decay))
+}
+
+/// Divides each stretch of `width` values by its root mean square.
+pub fn normalize(isa: Isa, row: &mut Row, width: usize, epsilon: f32) {
+    vectorize!(isa, |s| for part in row.chunks_mut(width / LANES) {
+        let mut squares = [s.splat(0.0); 2];
+        for vector in part.iter() {
+            squares = [squares[1], s.mul_add(s.load(vector), s.load(vector), squares[0])];
+        }
+        let sum = s.lanes(s.fold(s.add(squares[0], squares[1]), Fold::Sum))[0];
+        let factor = s.splat((sum / width as f32 + epsilon).sqrt().recip());
+        for vector in part {
+            s.store(s.mul(s.load(vector), factor), vector);
+        }
+    })
+}
+
+/// Which two values of a head a rotary embedding turns together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    Neighbours,
+    /// A value of the first half, and its counterpart in the second.
+    Halves,
+}
+
+impl Pairing {
+    /// The two heads whose rotations [`rotate`] takes: in one, the first value of every pair is 1
+    /// and the second 0; in the other, the reverse.
+    pub fn basis(self, head_size: usize) -> Vec<f32> {
+        let member = |i: usize| match self {
+            Pairing::Neighbours => i % 2,
+            Pairing::Halves => 2 * i / head_size,
+        };
+        let head = |which| (0..head_size).map(move |i| f32::from(u8::from(member(i) == which)));
+        head(0).chain(head(1)).collect()
+    }
+}
+
+/// Turns each head of `row` as the [basis](Pairing::basis) has been `turned`.
+pub fn rotate(isa: Isa, pairing: Pairing, row: &mut Row, turned: &Row) {
+    let (first, second) = turned.split_at(turned.len() / 2);
+    vectorize!(isa, |s| for head in row.chunks_exact_mut(first.len()) {
+        match pairing {
+            Pairing::Neighbours => {
+                for i in 0..head.len() {
+                    let x = s.bits(s.load(&head[i]));
+                    let [a, b] = s.exchange(x, x, 1);
+                    let pair = [s.floats(a), s.floats(b)];
+                    s.store(mix(s, pair, &first[i], &second[i]), &mut head[i]);
+                }
+            }
+            Pairing::Halves => {
+                let half = head.len() / 2;
+                for low in 0..half {
+                    let pair = [s.load(&head[low]), s.load(&head[low + half])];
+                    for i in [low, low + half] {
+                        s.store(mix(s, pair, &first[i], &second[i]), &mut head[i]);
+                    }
+                }
+            }
+        }
+    })
+}
+
+#[inline(always)]
+fn mix<S: Simd>(s: S, [a, b]: [S::Floats; 2], x: &[f32; LANES], y: &[f32; LANES]) -> S::Floats {
+    s.mul_add(a, s.load(x), s.mul(b, s.load(y)))
+}
+
+/// Rounds `row` to half precision.
+pub fn narrow(isa: Isa, row: &Row, out: &mut [[f16; LANES]]) {
+    vectorize!(isa, |s| for (vector, out) in row.iter().zip(out) {
+        s.store_halves(s.load(vector), out);
+    })
+}
