@@ -1,11 +1,26 @@
 //! Getting a model: files, folders, conversion and the hub.
 
-use crate::support::models::smollm;
+mod checkpoint;
+mod conversion;
+mod files;
+
+use crate::support::models::locate;
 use crate::support::tiny::{self, Kind, Tiny};
 use std::path::Path;
 use std::sync::Arc;
 use tokenloom::TokenId;
 use tokenloom::llama::{Context, ContextOptions, Kernels, Model, Row};
+use tokenloom::model::Source;
+
+fn by_id(model_id: impl AsRef<Path>) -> Source {
+    Source { model_id: Some(model_id.as_ref().display().to_string()), ..Source::default() }
+}
+
+#[track_caller]
+fn assert_refused(source: Source, cause: &str) {
+    let error = locate(source).unwrap_err().to_string();
+    assert!(error.contains(cause), "{error:?} does not say {cause:?}");
+}
 
 fn load(path: &Path) -> Arc<Model> {
     Arc::new(Model::load(path, Kernels::Stock).unwrap())
@@ -43,26 +58,5 @@ fn tiny_models_depend_on_distant_context() {
         let (one, other) = (reply("ONE START"), reply("2nd: 4567"));
         assert_ne!(one, other, "{kind:?}");
         assert!(!one.contains(&tiny::END));
-    }
-}
-
-#[test]
-fn smollm_agrees_with_transformers() {
-    let model = load(&smollm("f32"));
-    let prompt = "<|im_start|>user\nIn 1969, who first walked on the Moon? 🌙<|im_end|>\n<|im_start|>assistant\n";
-    let tokens = model.vocab().tokenize(prompt, true, true);
-    assert_eq!(
-        tokens,
-        [
-            1, 4093, 198, 788, 216, 33, 41, 38, 41, 28, 617, 808, 13197, 335, 260, 8872, 47, 15107,
-            230, 243, 2, 198, 1, 520, 9531, 198
-        ]
-    );
-    let logits = logits(&model, &tokens);
-    // From `transformers`, in float32. llama.cpp keeps its KV cache in float16.
-    for (token, expected) in
-        [(788, 27.891), (504, 26.51), (33, 26.131), (3280, 25.577), (57, 24.636)]
-    {
-        assert!((logits[token] - expected).abs() < 0.02, "{token}: {}", logits[token]);
     }
 }
