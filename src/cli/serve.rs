@@ -4,7 +4,7 @@ use crate::backend::Batching;
 use crate::engine::{self, Engine, Limits, Loaded};
 use crate::llama::Kernels;
 use crate::model::fit::Wishes;
-use crate::model::{Quantization, Source};
+use crate::model::{Quantization, Source, check_gguf};
 use crate::router::{self, Metrics};
 use anyhow::{Result, anyhow, bail};
 use clap::builder::BoolishValueParser;
@@ -142,7 +142,7 @@ async fn load(args: Args) -> Result<axum::Router> {
     }
     let options = engine::Options {
         kernels: speed.kernels,
-        draft_gguf: speed.draft_gguf,
+        draft_gguf: speed.draft_gguf.as_deref().map(check_gguf).transpose()?,
         wishes: Wishes {
             threads: NonZeroUsize::new(speed.n_threads.into()),
             pool_tokens: speed.max_batch_total_tokens,

@@ -110,9 +110,7 @@ impl Loaded {
 }
 
 fn read_tokenizer(path: &Path, model: &Model) -> tokenizers::Result<tokenizers::Tokenizer> {
-    let mut tokenizer = tokenizers::Tokenizer::from_file(path)?;
-    // Some files keep these settings from training.
-    tokenizer.with_padding(None).with_truncation(None)?;
+    let tokenizer = crate::model::read_tokenizer(path)?;
     check_tokenizer(&tokenizer, model.vocab())?;
     Ok(tokenizer)
 }

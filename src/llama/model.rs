@@ -66,8 +66,7 @@ impl Model {
     fn load_with(path: &Path, isa: Option<Isa>, vocab_only: bool) -> Result<Model, Error> {
         super::init();
         let failed = |cause| Error::Load { path: path.to_owned(), cause };
-        let c_path = CString::new(path.as_os_str().as_encoded_bytes())
-            .map_err(|error| failed(error.to_string()))?;
+        let c_path = super::c_path(path).map_err(failed)?;
 
         // SAFETY: returns a plain value.
         let mut params = unsafe { sys::llama_model_default_params() };

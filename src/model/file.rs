@@ -7,7 +7,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 /// Checks the model that `path` is, or is any part of. Returns the file to load.
-pub(super) fn check(path: &Path) -> Result<PathBuf, Error> {
+pub fn check(path: &Path) -> Result<PathBuf, Error> {
     let count = read_header(path).at(path)?.parts();
     let mut first = path.to_owned();
     if count > 1 {

@@ -93,7 +93,7 @@ impl Hub {
         let _lock = cache::lock(&self.root.join(".tokenloom.lock"))?;
         let progress = Arc::new(Progress::new(format!("downloading {file}")));
         let request = self.client.download_file().filename(file).revision(&self.sha);
-        let patience = seconds("HF_HUB_DOWNLOAD_TIMEOUT", 30);
+        let patience = seconds("HF_HUB_DOWNLOAD_TIMEOUT", 300);
         let path = self.runtime.block_on(async {
             let mut download = pin!(request.progress(progress.clone()).send());
             loop {

@@ -1,11 +1,12 @@
 //! From what the operator names to a checked GGUF file.
 
 use super::repository::Repository;
-use super::{Error, Quantization, cache, choose, convert, file};
+use super::{Error, Quantization, cache, check_tokenizer, choose, convert, file, read_tokenizer};
+use crate::llama::Model;
 use std::path::{Path, PathBuf};
 use std::thread;
 use tokio::sync::oneshot;
-use tracing::warn;
+use tracing::{info, warn};
 
 /// Where to get a model.
 #[derive(Clone, Debug, Default)]
@@ -47,7 +48,7 @@ impl Source {
         .await
     }
 
-    /// Converts the safetensors of `model_id` into the file `out`, which appears whole or not at all.
+    /// Converts the safetensors of `model_id` into `out`, which appears whole or not at all.
     pub async fn convert(&self, out: &Path) -> Result<(), Error> {
         let out = out.to_owned();
         self.in_background(move |source| {
@@ -104,7 +105,7 @@ impl Source {
         let chosen = choose::gguf(&repository.files, wanted, repository.has_safetensors());
         let gguf = match chosen.map_err(|cause| repository.error(cause))? {
             Some(name) => {
-                tracing::info!("using {name} of {}", repository.name);
+                info!("using {name} of {}", repository.name);
                 for part in file::parts(name) {
                     repository.fetch(&part)?;
                 }
@@ -117,7 +118,15 @@ impl Source {
                 })?
             }
         };
-        self.accompany(gguf, &repository)
+        let mut located = self.accompany(gguf, &repository)?;
+        // Nobody asked for this tokenizer, so it must not keep the model from being served.
+        if let Some(json) = &located.tokenizer_json
+            && let Err(cause) = check_pair(json, &located.gguf)
+        {
+            warn!("using the GGUF vocabulary, not {}: {cause}", json.display());
+            located.tokenizer_json = None;
+        }
+        Ok(located)
     }
 
     /// Adds to the weights what else the repository has for them.
@@ -135,7 +144,7 @@ impl Source {
 
     /// What `model_id` names, and its `:quant`.
     fn open(&self) -> Result<(Repository, Option<&str>), Error> {
-        let id = self.model_id.as_deref().filter(|id| !id.is_empty()).ok_or(Error::NoModel)?;
+        let id = self.model_id.as_deref().ok_or(Error::NoModel)?;
         let (name, tag) = match id.rsplit_once(':') {
             Some((name, tag)) if !Path::new(id).exists() && !id.contains("://") => {
                 (name, Some(tag))
@@ -148,4 +157,8 @@ impl Source {
     fn conversion_type(&self, from: &Repository, tag: Option<&str>) -> Result<Quantization, Error> {
         tag.map_or(Ok(self.quantize), str::parse).map_err(|cause| from.refusal(cause))
     }
+}
+
+fn check_pair(tokenizer_json: &Path, gguf: &Path) -> tokenizers::Result<()> {
+    Ok(check_tokenizer(&read_tokenizer(tokenizer_json)?, Model::load_vocab(gguf)?.vocab())?)
 }

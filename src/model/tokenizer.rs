@@ -1,6 +1,5 @@
 //! Whether a `tokenizer.json` and a GGUF vocabulary mean the same by their token ids.
 
-use super::error::{At, Error};
 use crate::TokenId;
 use crate::llama::Vocab;
 use std::path::Path;
@@ -32,9 +31,9 @@ pub enum TokenizerMismatch {
 }
 
 /// Reads a `tokenizer.json`, without the padding and truncation that training may have left in it.
-pub fn read_tokenizer(path: &Path) -> Result<Tokenizer, Error> {
-    let mut tokenizer = Tokenizer::from_file(path).at(path)?;
-    tokenizer.with_padding(None).with_truncation(None).at(path)?;
+pub fn read_tokenizer(path: &Path) -> tokenizers::Result<Tokenizer> {
+    let mut tokenizer = Tokenizer::from_file(path)?;
+    tokenizer.with_padding(None).with_truncation(None)?;
     Ok(tokenizer)
 }
 

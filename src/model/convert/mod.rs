@@ -15,6 +15,7 @@ use crate::llama::gguf::{self, Metadata, Tensor};
 use serde_json::Value;
 use std::fs::{self, File};
 use std::path::{self, Path};
+use tempfile::TempDir;
 use weights::{Rule, Weights};
 
 /// The architectures that need no Python, by their names in `config.json`.
@@ -62,7 +63,7 @@ pub(super) fn convert(
     }
     let out = &path::absolute(out).at(out)?;
     let folder = out.parent().filter(|_| !out.is_dir()).ok_or("it is a folder").at(out)?;
-    let scratch = tempfile::tempdir_in(folder).map_err(|error| error.kind()).at(folder)?;
+    let scratch = TempDir::with_prefix_in("unfinished-conversion-", folder).at(folder)?;
     let (exact, quantized) = (scratch.path().join("exact"), scratch.path().join("quantized"));
 
     let config = repository.json("config.json")?;
@@ -125,7 +126,7 @@ fn load_checked_vocabulary(repository: &Repository, gguf: &Path) -> Result<Model
         tracing::warn!("{} has no tokenizer.json to check the token ids against", repository.name);
         return Ok(model);
     };
-    match check_tokenizer(&read_tokenizer(&path)?, model.vocab()) {
+    match check_tokenizer(&read_tokenizer(&path).at(&path)?, model.vocab()) {
         // Tokens that were added after training, such as `<pad>`, have no weights to convert.
         Ok(()) | Err(TokenizerMismatch::Size { .. }) => Ok(model),
         Err(mismatch) => Err(repository.refusal(mismatch)),

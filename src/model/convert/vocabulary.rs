@@ -3,6 +3,7 @@
 use crate::TokenId;
 use crate::llama::Vocab;
 use crate::llama::gguf::Metadata;
+use crate::model::error::At;
 use crate::model::repository::Repository;
 use crate::model::{Error, read_tokenizer};
 use serde_json::Value;
@@ -44,7 +45,8 @@ pub(super) fn describe(
     size: usize,
     metadata: &mut Metadata,
 ) -> Result<Vec<TokenId>, Error> {
-    let tokenizer = read_tokenizer(&repository.fetch("tokenizer.json")?)?;
+    let path = repository.fetch("tokenizer.json")?;
+    let tokenizer = read_tokenizer(&path).at(&path)?;
     describe_tokens(&tokenizer, size, metadata).map_err(|cause| repository.refusal(cause))?;
 
     let settings = repository.settings("tokenizer_config.json")?;

@@ -113,36 +113,39 @@ impl Stored {
         };
         // ggml's element-wise operations take their vectors in F32.
         let element = if shape.len() == 1 { Element::F32 } else { stored };
-        let (rows, row_bytes) = (shape[0], shape[1..].iter().product::<usize>() * stored.bytes());
-        let group = rotary_head.unwrap_or(1);
-
         let values = Box::new(move |out: &mut dyn Write| {
-            let mut file = io::BufReader::with_capacity(1 << 20, File::open(&self.file)?);
-            file.seek(SeekFrom::Start(self.start))?;
-            let mut buffer = vec![0; group * row_bytes];
-            for _ in 0..rows / group {
-                file.read_exact(&mut buffer)?;
-                for index in 0..group {
-                    let row =
-                        &buffer[(index / 2 + index % 2 * group / 2) * row_bytes..][..row_bytes];
-                    match (stored, element) {
-                        (Element::F16, Element::F32) => {
-                            out.write_all(
-                                &f16::from_le_bytes([row[0], row[1]]).to_f32().to_le_bytes(),
-                            )?;
-                        }
-                        (Element::Bf16, Element::F32) => {
-                            out.write_all(
-                                &bf16::from_le_bytes([row[0], row[1]]).to_f32().to_le_bytes(),
-                            )?;
-                        }
-                        _ => out.write_all(row)?,
-                    }
-                }
-            }
-            Ok(())
+            self.read_rows(rotary_head.unwrap_or(1), stored, |row| {
+                let short = || [row[0], row[1]];
+                let widened = match stored {
+                    Element::F16 if element != stored => f16::from_le_bytes(short()).to_f32(),
+                    Element::Bf16 if element != stored => bf16::from_le_bytes(short()).to_f32(),
+                    _ => return out.write_all(row),
+                };
+                out.write_all(&widened.to_le_bytes())
+            })
         });
         Ok(Tensor { name, shape: shape.to_vec(), element, values })
+    }
+
+    /// Visits the rows a group at a time, alternating between the two halves of each group.
+    fn read_rows(
+        &self,
+        group: usize,
+        element: Element,
+        mut visit: impl FnMut(&[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let shape = &self.info.shape;
+        let row_bytes = shape[1..].iter().product::<usize>() * element.bytes();
+        let mut file = io::BufReader::with_capacity(1 << 20, File::open(&self.file)?);
+        file.seek(SeekFrom::Start(self.start))?;
+        let mut rows = vec![0; group * row_bytes];
+        for _ in 0..shape[0] / group {
+            file.read_exact(&mut rows)?;
+            for row in (0..group).map(|index| index / 2 + index % 2 * group / 2) {
+                visit(&rows[row * row_bytes..][..row_bytes])?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -29,7 +29,9 @@ impl Checkpoint {
             "max_position_embeddings": 256, "rms_norm_eps": 1e-5,
         });
         let tokenizer = json!({
-            "pre_tokenizer": { "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true },
+            "pre_tokenizer": {
+                "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true,
+            },
             "model": { "type": "BPE" },
         });
         let templates = json!([{ "name": "default", "template": "{{ older }}" }]);

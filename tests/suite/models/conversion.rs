@@ -1,8 +1,9 @@
 //! Safetensors to GGUF. The reference values are from `transformers` 5.17, in float32.
 
 use super::checkpoint::Checkpoint;
-use super::{assert_refused, by_id, load, logits};
+use super::{assert_refused, assert_says, by_id, load, logits};
 use crate::support::models::{SMOLLM, locate, smollm};
+use crate::support::tiny::byte_tokens;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 use std::{fs, thread};
@@ -12,7 +13,8 @@ use tokenloom::model::{Quantization, check_tokenizer, read_tokenizer};
 #[test]
 fn smollm_agrees_with_transformers() {
     let model = load(&smollm("f32"));
-    let prompt = "<|im_start|>user\nIn 1969, who first walked on the Moon? 🌙<|im_end|>\n<|im_start|>assistant\n";
+    let prompt = "<|im_start|>user\nIn 1969, who first walked on the Moon? 🌙<|im_end|>\n\
+        <|im_start|>assistant\n";
     let tokens = model.vocab().tokenize(prompt, true, true);
     assert_eq!(
         tokens,
@@ -78,7 +80,7 @@ fn every_type_that_needs_no_calibration_loads() {
     for quantization in Quantization::all() {
         match Checkpoint::convert(&folder, &quantization.to_string()) {
             Ok(gguf) => assert!(logits(&load(&gguf), &[1, 2]).iter().all(|x| x.is_finite())),
-            Err(error) => assert!(error.to_string().contains("needs calibration"), "{error}"),
+            Err(error) => assert_says(error, "needs calibration"),
         }
     }
 }
@@ -93,7 +95,9 @@ fn a_sentencepiece_tokenizer_keeps_its_merges_and_markers() {
     checkpoint.set_tokens(tokens, merges);
     checkpoint.tokenizer["model"]["byte_fallback"] = json!(true);
     checkpoint.tokenizer["model"]["unk_token"] = json!("<unk>");
-    checkpoint.tokenizer["pre_tokenizer"] = json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false });
+    checkpoint.tokenizer["pre_tokenizer"] = json!({
+        "type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false,
+    });
     checkpoint.settings = json!({ "add_bos_token": true, "bos_token": { "content": "<s>" } });
 
     let model = load(&Checkpoint::convert(&checkpoint.write(), "f16").unwrap());
@@ -144,8 +148,7 @@ fn what_is_not_understood_is_refused_and_leaves_no_file() {
         change(&mut checkpoint);
         let folder = checkpoint.write();
         let before = fs::read_dir(&folder).unwrap().count();
-        let error = Checkpoint::convert(&folder, "q8_0").unwrap_err().to_string();
-        assert!(error.contains(cause), "{error:?} does not say {cause:?}");
+        assert_says(Checkpoint::convert(&folder, "q8_0").unwrap_err(), cause);
         assert_eq!(fs::read_dir(&folder).unwrap().count(), before);
     }
 }
@@ -176,8 +179,12 @@ fn a_folder_is_converted_once_until_it_changes() {
         thread::scope(|s| [s.spawn(convert), s.spawn(convert)].map(|t| t.join().unwrap()));
     assert_eq!(first, second);
 
+    // A damaged result is replaced, and what a killed conversion left is removed.
+    let leftover = first.1.with_file_name("unfinished-conversion-0");
+    fs::create_dir(&leftover).unwrap();
     fs::write(&first.1, "GGUF").unwrap();
     assert_eq!(load(&convert().1).chat_template().unwrap(), "{{ older }}");
+    assert!(!leftover.exists());
 
     fs::write(folder.path().join("chat_template.jinja"), "{{ newer }}").unwrap();
     let changed = convert();
@@ -195,4 +202,20 @@ fn the_tokenizer_of_another_model_is_noticed() {
     let other = load(&Checkpoint::convert(&Checkpoint::new().write(), "q8_0").unwrap());
     let mismatch = check_tokenizer(&tokenizer, other.vocab()).unwrap_err().to_string();
     assert!(mismatch.starts_with(r#"token 0 is "<|endoftext|>" in tokenizer.json"#), "{mismatch}");
+}
+
+#[test]
+fn a_token_without_weights_is_left_out_with_its_tokenizer() {
+    let mut checkpoint = Checkpoint::new();
+    let spare = (256..288).map(|id| format!("<{id}>"));
+    checkpoint.set_tokens(byte_tokens().chain(spare), json!([]));
+    checkpoint.settings["eos_token"] = json!("<257>");
+    checkpoint.tokenizer["added_tokens"] = json!([{
+        "id": 288, "content": "<pad>", "special": true, "normalized": false,
+        "single_word": false, "lstrip": false, "rstrip": false,
+    }]);
+    let folder = checkpoint.write();
+    Checkpoint::convert(&folder, "q8_0").unwrap();
+    let located = locate(by_id(format!("{}:out", folder.path().display()))).unwrap();
+    assert_eq!((load(&located.gguf).vocab().size(), located.tokenizer_json), (288, None));
 }

@@ -3,10 +3,14 @@
 mod checkpoint;
 mod conversion;
 mod files;
+mod hub;
+mod script;
 
 use crate::support::models::locate;
 use crate::support::tiny::{self, Kind, Tiny};
+use std::io::{BufRead, BufReader};
 use std::path::Path;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use tokenloom::TokenId;
 use tokenloom::llama::{Context, ContextOptions, Kernels, Model, Row};
@@ -18,8 +22,33 @@ fn by_id(model_id: impl AsRef<Path>) -> Source {
 
 #[track_caller]
 fn assert_refused(source: Source, cause: &str) {
-    let error = locate(source).unwrap_err().to_string();
-    assert!(error.contains(cause), "{error:?} does not say {cause:?}");
+    assert_says(locate(source).unwrap_err(), cause);
+}
+
+/// The binary, with none of this user's settings, and `home` for its caches.
+fn tokenloom(home: &Path) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tokenloom"));
+    command.env_clear().env("HOME", home);
+    command
+}
+
+/// The log of a command, until it ends or its server listens. An error if it fails.
+fn log_of(command: &mut Command) -> Result<String, String> {
+    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+    let mut log = String::new();
+    for line in BufReader::new(child.stderr.take().unwrap()).lines() {
+        log += &(line.unwrap() + "\n");
+        if log.contains("Listening on") {
+            child.kill().unwrap();
+        }
+    }
+    if child.wait().unwrap().success() || log.contains("Listening on") { Ok(log) } else { Err(log) }
+}
+
+#[track_caller]
+fn assert_says(text: impl ToString, words: &str) {
+    let text = text.to_string();
+    assert!(text.contains(words), "{words:?} is not in: {text}");
 }
 
 fn load(path: &Path) -> Arc<Model> {
