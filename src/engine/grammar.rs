@@ -1,14 +1,20 @@
-//! Compiles callers' grammars, within limits that keep the compiler from overflowing its stack.
+//! Compiles callers' grammars, within limits that bound the compiler's stack, memory and time.
 
 use super::Invalid;
 use crate::decode::{Grammar, GrammarCompiler, GrammarError, GrammarSource};
 use crate::llama::Model;
-use serde_json::Value;
+use serde_json::{Map, Value};
 use std::sync::{Arc, OnceLock};
 
 const MAX_BYTES: usize = 256 << 10;
 /// Of a schema's objects and arrays.
 const MAX_DEPTH: usize = 100;
+/// Compiling can take time and memory in proportion to the square of each of these two.
+const MAX_REGEX_BYTES: usize = 16 << 10;
+const MAX_PROPERTIES: usize = 5000;
+/// JSON Schema's, and those of llguidance's `x-guidance`.
+const REGEX_KEYWORDS: [&str; 4] =
+    ["pattern", "whitespace_pattern", "item_separator", "key_separator"];
 /// The compiler recurses along a chain of `$ref`s, which only the size of a schema bounds. This is
 /// address space: memory is taken as far as it is used.
 const STACK_PER_BYTE: usize = 1024;
@@ -32,16 +38,7 @@ impl Grammars {
     }
 
     pub fn compile(&self, source: GrammarSource) -> Result<Grammar, Invalid> {
-        let bytes = match &source {
-            GrammarSource::Regex(regex) => regex.len(),
-            GrammarSource::JsonSchema(schema) if is_deeper(schema, MAX_DEPTH) => {
-                return Err(Invalid::GrammarSize { what: "its nesting", limit: MAX_DEPTH });
-            }
-            GrammarSource::JsonSchema(schema) => schema.to_string().len(),
-        };
-        if bytes > MAX_BYTES {
-            return Err(Invalid::GrammarSize { what: "its size in bytes", limit: MAX_BYTES });
-        }
+        let bytes = Size::of(&source)?.bytes;
         let compiler = self.compiler()?;
         Ok(stacker::grow(BASE_STACK + STACK_PER_BYTE * bytes, || compiler.compile(source))?)
     }
@@ -52,11 +49,47 @@ impl Grammars {
     }
 }
 
-fn is_deeper(value: &Value, levels: usize) -> bool {
-    let child_is_deeper = |child| is_deeper(child, levels - 1);
-    match value {
-        Value::Array(items) => levels == 0 || items.iter().any(child_is_deeper),
-        Value::Object(fields) => levels == 0 || fields.values().any(child_is_deeper),
-        _ => false,
+#[derive(Default)]
+struct Size {
+    bytes: usize,
+    regex_bytes: usize,
+    properties: usize,
+}
+
+impl Size {
+    /// Fails if it is over a limit.
+    fn of(source: &GrammarSource) -> Result<Size, Invalid> {
+        let mut size = Size::default();
+        match source {
+            GrammarSource::Regex(regex) => size.regex_bytes = regex.len(),
+            GrammarSource::JsonSchema(schema) => {
+                size.add(schema, 1)?;
+                size.bytes = schema.to_string().len();
+            }
+        }
+        check("its size in bytes", size.bytes, MAX_BYTES)?;
+        check("the size in bytes of its regular expressions", size.regex_bytes, MAX_REGEX_BYTES)?;
+        check("its number of properties", size.properties, MAX_PROPERTIES)?;
+        Ok(size)
     }
+
+    fn add(&mut self, value: &Value, depth: usize) -> Result<(), Invalid> {
+        check("its nesting", depth, MAX_DEPTH)?;
+        let fields = match value {
+            Value::Object(fields) => fields,
+            Value::Array(items) => return items.iter().try_for_each(|i| self.add(i, depth + 1)),
+            _ => return Ok(()),
+        };
+        let keys = |name| value[name].as_object().into_iter().flat_map(Map::keys);
+        let texts = REGEX_KEYWORDS.iter().filter_map(|&name| value[name].as_str());
+        let regexes = texts.chain(keys("patternProperties").map(String::as_str));
+        self.regex_bytes += regexes.map(str::len).sum::<usize>();
+        let required = value["required"].as_array().map_or(0, Vec::len);
+        self.properties += keys("properties").count().max(required);
+        fields.values().try_for_each(|field| self.add(field, depth + 1))
+    }
+}
+
+fn check(what: &'static str, given: usize, limit: usize) -> Result<(), Invalid> {
+    if given > limit { Err(Invalid::GrammarSize { what, limit }) } else { Ok(()) }
 }

@@ -1,5 +1,7 @@
 //! Why a call failed. Each dialect gives this its own shape.
 
+use crate::backend::GenerationError;
+use crate::decode::ChoiceError;
 use crate::engine::Error;
 use axum::http::StatusCode;
 use std::fmt::Display;
@@ -42,6 +44,10 @@ impl Failure {
             Failure::Body(..) | Failure::Invalid(_) | Failure::Engine(Error::Invalid(_)) => {
                 Cause::Validation
             }
+            // The caller's grammar has proved too complex, and a retry would fail as well.
+            Failure::Engine(Error::Generation(GenerationError::Choice(ChoiceError::Grammar(
+                _,
+            )))) => Cause::Validation,
             Failure::Engine(Error::Template(_)) => Cause::Template,
             Failure::Engine(Error::Overloaded) => Cause::Overloaded,
             Failure::Engine(Error::Generation(_)) => Cause::Generation,
