@@ -44,8 +44,10 @@ pub async fn main() {
 
 fn start_log() {
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into());
+    let filter = filter.with_env_var("LOG_LEVEL").from_env_lossy();
     tracing_subscriber::fmt()
-        .with_env_filter(filter.with_env_var("LOG_LEVEL").from_env_lossy())
+        // Its trace spells out every prompt.
+        .with_env_filter(filter.add_directive("tokenizers=warn".parse().expect("a directive")))
         .with_writer(io::stderr)
         .with_ansi(io::stderr().is_terminal())
         .init();

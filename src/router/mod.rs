@@ -47,6 +47,7 @@ type State = axum::extract::State<Arc<App>>;
 /// Every route. No reply has CORS headers, so browsers keep other sites' pages out.
 pub fn routes(engine: Engine, metrics: Metrics, options: Options) -> Router {
     Router::new()
+        .route("/", post(tgi::root).get(status::health))
         .route("/generate", post(tgi::generate))
         .route("/generate_stream", post(tgi::generate_stream))
         .route("/v1/chat/completions", post(openai::chat))

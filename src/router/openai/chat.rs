@@ -1,7 +1,7 @@
 //! What is particular to `/v1/chat/completions`.
 
-use super::Endpoint;
 use super::reply::Piece;
+use super::{Endpoint, Part};
 use crate::backend::Token;
 use crate::decode::Logprobs;
 use crate::engine::{self, Engine, Message, Prompt};
@@ -37,18 +37,18 @@ struct WireMessage {
 #[serde(untagged, expecting = "expected a string, or an array of parts that each have a `type`")]
 enum Content {
     Text(String),
-    Parts(Vec<Part>),
+    Parts(Vec<ContentPart>),
 }
 
 #[derive(Deserialize)]
-struct Part {
+struct ContentPart {
     r#type: String,
     text: Option<String>,
 }
 
 impl Content {
     fn text(self) -> Result<String, Failure> {
-        let text = |part: Part| match part.r#type.as_str() {
+        let text = |part: ContentPart| match part.r#type.as_str() {
             "text" => part.text.ok_or_else(|| Failure::invalid("a text part has no `text`")),
             other => Err(Failure::unsupported(other)),
         };
@@ -79,8 +79,15 @@ fn conversation(wire: Vec<WireMessage>) -> Result<Vec<Message>, Failure> {
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Said<'a> {
-    Message { role: &'static str, content: &'a str },
-    Delta { role: &'static str, content: &'a str },
+    Message {
+        role: &'static str,
+        content: &'a str,
+    },
+    Delta {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        role: Option<&'static str>,
+        content: &'a str,
+    },
 }
 
 #[derive(Serialize)]
@@ -121,10 +128,12 @@ impl Endpoint for Chat {
         Ok((vec![Prompt::Chat(engine::Chat { messages, variables })], logprobs))
     }
 
-    fn text(content: &str, streams: bool) -> impl Serialize {
-        // TGI's client needs the role in every delta.
+    fn text(content: &str, part: Part) -> impl Serialize {
         let role = "assistant";
-        if streams { Said::Delta { role, content } } else { Said::Message { role, content } }
+        match part {
+            Part::Whole => Said::Message { role, content },
+            Part::Chunk { names_role } => Said::Delta { role: names_role.then_some(role), content },
+        }
     }
 
     fn logprobs<'a>(engine: &'a Engine, piece: Piece<'a>) -> impl Serialize {

@@ -1,7 +1,7 @@
 //! What is particular to `/v1/completions`.
 
-use super::Endpoint;
 use super::reply::Piece;
+use super::{Endpoint, Part};
 use crate::TokenId;
 use crate::decode::Logprobs;
 use crate::engine::{Engine, Prompt};
@@ -58,7 +58,7 @@ impl Endpoint for Completions {
         Ok((prompts, logprobs.map_or(Logprobs::None, |top| Logprobs::Model { top })))
     }
 
-    fn text(text: &str, _streams: bool) -> impl Serialize {
+    fn text(text: &str, _: Part) -> impl Serialize {
         Text { text }
     }
 

@@ -31,9 +31,16 @@ trait Endpoint: Send + 'static {
     fn read(json: &Value) -> Result<(Vec<Prompt>, Logprobs), Failure>;
 
     /// The fields of a choice that hold its text.
-    fn text(text: &str, streams: bool) -> impl Serialize;
+    fn text(text: &str, part: Part) -> impl Serialize;
 
     fn logprobs<'a>(engine: &'a Engine, piece: Piece<'a>) -> impl Serialize;
+}
+
+/// Which part of a reply a choice holds.
+#[derive(Clone, Copy)]
+enum Part {
+    Whole,
+    Chunk { names_role: bool },
 }
 
 pub async fn chat(app: State, call: Request) -> Result<Response, Error> {

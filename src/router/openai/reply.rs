@@ -1,8 +1,8 @@
 //! The envelope of a reply, whole or streamed.
 
-use super::Endpoint;
 use super::error::Error;
 use super::options::Options;
+use super::{Endpoint, Part};
 use crate::backend::{FinishReason, Summary, Token};
 use crate::engine::Engine;
 use crate::router::failure::Failure;
@@ -64,6 +64,7 @@ pub struct Piece<'a> {
     pub tokens: &'a [Token],
     /// Characters in the reply's earlier tokens.
     pub offset: usize,
+    part: Part,
     text: &'a str,
     summary: Option<&'a Summary>,
 }
@@ -76,8 +77,11 @@ pub struct Writer<E> {
     streams: bool,
     include_usage: bool,
     usage: Usage,
-    /// The next [`Piece::offset`] of each reply.
-    offsets: Vec<usize>,
+    /// TGI's client, which asks for the model `tgi`, needs the role in every chunk. OpenAI's would
+    /// join them into one word.
+    repeats_role: bool,
+    /// The characters sent of each reply that has begun.
+    sent: Vec<Option<usize>>,
     endpoint: PhantomData<E>,
 }
 
@@ -91,7 +95,8 @@ impl<E: Endpoint> Writer<E> {
             streams: options.stream,
             include_usage: options.stream_options.include_usage == Some(true),
             usage: Usage::default(),
-            offsets: vec![0; prompts],
+            repeats_role: options.model.as_deref() == Some("tgi"),
+            sent: vec![None; prompts],
             endpoint: PhantomData,
             engine,
         }
@@ -102,7 +107,10 @@ impl<E: Endpoint> Writer<E> {
         let texts: Vec<_> = replies.iter().map(Reply::text).collect();
         let choices = replies.iter().zip(&texts).enumerate().map(|(index, (reply, text))| {
             let Reply { tokens, summary } = reply;
-            self.choice(index, Piece { tokens, offset: 0, text, summary: Some(summary) })
+            self.choice(
+                index,
+                Piece { tokens, offset: 0, part: Part::Whole, text, summary: Some(summary) },
+            )
         });
         Json(self.envelope(&choices.collect::<Vec<_>>(), Some(self.usage))).into_response()
     }
@@ -110,7 +118,7 @@ impl<E: Endpoint> Writer<E> {
     fn choice<'a>(&'a self, index: usize, piece: Piece<'a>) -> impl Serialize {
         Choice {
             index,
-            text: E::text(piece.text, self.streams),
+            text: E::text(piece.text, piece.part),
             logprobs: piece.tokens[0].logprob.map(|_| E::logprobs(&self.engine, piece)),
             finish_reason: piece.summary.map(|summary| match summary.finish_reason {
                 FinishReason::Length => "length",
@@ -140,14 +148,16 @@ impl<E: Endpoint> Encoder for Writer<E> {
         token: &Token,
         summary: Option<&Summary>,
     ) {
-        let offset = self.offsets[index];
-        self.offsets[index] += token.text.chars().count();
         summary.into_iter().for_each(|summary| self.usage.add(summary));
-        if !token.text.is_empty() || token.logprob.is_some() || summary.is_some() {
-            let piece =
-                Piece { tokens: slice::from_ref(token), offset, text: &token.text, summary };
-            frames.json(&self.envelope(&[self.choice(index, piece)], None));
+        if token.text.is_empty() && token.logprob.is_none() && summary.is_none() {
+            return;
         }
+        let part = Part::Chunk { names_role: self.repeats_role || self.sent[index].is_none() };
+        let offset = self.sent[index].unwrap_or(0);
+        self.sent[index] = Some(offset + token.text.chars().count());
+        let piece =
+            Piece { tokens: slice::from_ref(token), offset, part, text: &token.text, summary };
+        frames.json(&self.envelope(&[self.choice(index, piece)], None));
     }
 
     fn end(&mut self, frames: &mut Frames, failure: Option<Failure>) {

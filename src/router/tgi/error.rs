@@ -32,10 +32,6 @@ impl From<Failure> for Error {
 }
 
 impl Error {
-    pub fn is_plain_text(&self) -> bool {
-        matches!(self.0, Failure::Body(..))
-    }
-
     pub fn json(&self) -> Value {
         let error_type = match self.0.cause() {
             Cause::Template => "template_error",
@@ -52,9 +48,9 @@ impl IntoResponse for Error {
             Cause::Generation => StatusCode::FAILED_DEPENDENCY,
             _ => self.0.status(),
         };
-        match self.is_plain_text() {
-            true => (status, self.0.to_string()).into_response(),
-            false => (status, Json(self.json())).into_response(),
+        match self.0 {
+            Failure::Body(_, plain_text) => (status, plain_text).into_response(),
+            _ => (status, Json(self.json())).into_response(),
         }
     }
 }

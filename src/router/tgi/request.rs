@@ -1,5 +1,6 @@
 //! `{inputs, parameters}`, as the engine's request.
 
+use crate::backend::CacheScope;
 use crate::decode::{Draw, Logprobs, Penalties, Sampling, Stops};
 use crate::engine::{GenerateRequest, Prompt};
 use crate::router::body::{self, Body, Unsupported};
@@ -12,10 +13,16 @@ const UNSUPPORTED: &Unsupported =
     &[("best_of", &["1"]), ("decoder_input_details", &[]), ("watermark", &[]), ("adapter_id", &[])];
 
 #[derive(Deserialize)]
-struct Call {
+pub struct Call {
     inputs: String,
     #[serde(default)]
     parameters: Parameters,
+    #[serde(default)]
+    pub stream: bool,
+    #[serde(skip)]
+    cache_scope: CacheScope,
+    #[serde(skip)]
+    unsupported: Option<Failure>,
 }
 
 #[derive(Default, Deserialize)]
@@ -37,7 +44,7 @@ struct Parameters {
     grammar: Option<Format>,
     details: bool,
     top_n_tokens: usize,
-    return_full_text: bool,
+    return_full_text: Option<bool>,
 }
 
 /// What a reply shows, besides its own text.
@@ -49,33 +56,45 @@ pub struct Shown {
     pub prefix: String,
 }
 
-pub async fn read(call: Request, streams: bool) -> Result<(GenerateRequest, Shown), Failure> {
-    let Body { mut json, cache_scope } = Body::read(call).await?;
-    if let Some(parameters) = json.get_mut("parameters") {
-        body::forget_nulls(parameters);
+impl Call {
+    pub async fn read(call: Request) -> Result<Call, Failure> {
+        let Body { mut json, cache_scope } = Body::read(call).await?;
+        if let Some(parameters) = json.get_mut("parameters") {
+            body::forget_nulls(parameters);
+        }
+        let unsupported = body::refuse(&json["parameters"], UNSUPPORTED).err();
+        Ok(Call { cache_scope, unsupported, ..body::parse(&json)? })
     }
-    let Call { inputs, parameters } = body::parse(&json)?;
-    body::refuse(&json["parameters"], UNSUPPORTED)?;
 
-    let draw = parameters.draw()?;
-    let Parameters { details, top_n_tokens: top, .. } = parameters;
-    let prefix = if parameters.return_full_text { inputs.clone() } else { String::new() };
-    let penalties = Penalties {
-        repetition: parameters.repetition_penalty.unwrap_or(1.0),
-        share: parameters.frequency_penalty,
-        ..Penalties::default()
-    };
-    let request = GenerateRequest {
-        prompt: Prompt::Text(inputs),
-        truncate: parameters.truncate,
-        max_new_tokens: parameters.max_new_tokens,
-        sampling: Sampling { draw, penalties, logit_bias: Vec::new() },
-        logprobs: if streams || details { Logprobs::Filtered { top } } else { Logprobs::None },
-        stops: Stops { strings: parameters.stop, keep: true },
-        grammar: parameters.grammar.map_or(Ok(None), Format::grammar)?,
-        cache_scope,
-    };
-    Ok((request, Shown { details, seed: draw.map(|draw| draw.seed), prefix }))
+    /// `full_text` is the route's default for `return_full_text`.
+    pub fn request(
+        self,
+        streams: bool,
+        full_text: bool,
+    ) -> Result<(GenerateRequest, Shown), Failure> {
+        let Call { inputs, parameters, cache_scope, unsupported, .. } = self;
+        unsupported.map_or(Ok(()), Err)?;
+        let draw = parameters.draw()?;
+        let Parameters { details, top_n_tokens: top, .. } = parameters;
+        let full_text = parameters.return_full_text.unwrap_or(full_text);
+        let prefix = if full_text { inputs.clone() } else { String::new() };
+        let penalties = Penalties {
+            repetition: parameters.repetition_penalty.unwrap_or(1.0),
+            share: parameters.frequency_penalty,
+            ..Penalties::default()
+        };
+        let request = GenerateRequest {
+            prompt: Prompt::Text(inputs),
+            truncate: parameters.truncate,
+            max_new_tokens: parameters.max_new_tokens,
+            sampling: Sampling { draw, penalties, logit_bias: Vec::new() },
+            logprobs: if streams || details { Logprobs::Filtered { top } } else { Logprobs::None },
+            stops: Stops { strings: parameters.stop, keep: true },
+            grammar: parameters.grammar.map_or(Ok(None), Format::grammar)?,
+            cache_scope,
+        };
+        Ok((request, Shown { details, seed: draw.map(|draw| draw.seed), prefix }))
+    }
 }
 
 impl Parameters {
