@@ -1,4 +1,6 @@
 //! The integration tests. They are one binary, since each would link llama.cpp anew.
 
+mod engine;
+mod http;
 mod models;
 mod support;

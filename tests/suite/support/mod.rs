@@ -1,4 +1,5 @@
 //! What the tests share.
 
 pub mod models;
+pub mod server;
 pub mod tiny;

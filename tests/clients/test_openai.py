@@ -1,0 +1,58 @@
+"""OpenAI's own client."""
+
+from typing import Literal
+
+import openai
+import pytest
+from openai.types.chat import ChatCompletionMessageParam
+from pydantic import BaseModel
+
+QUESTION: list[ChatCompletionMessageParam] = [
+    {"role": "user", "content": "What is the capital of France?"}
+]
+
+
+@pytest.fixture
+def client(url: str) -> openai.OpenAI:
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+
+
+def test_a_chat_streams_with_usage(client: openai.OpenAI) -> None:
+    with client.chat.completions.stream(
+        model="any",
+        messages=QUESTION,
+        temperature=0,
+        max_tokens=7,
+        stream_options={"include_usage": True},
+    ) as stream:
+        pieces = [event.delta for event in stream if event.type == "content.delta"]
+        reply = stream.current_completion_snapshot
+    assert len(pieces) > 1
+    assert "".join(pieces) == "The capital of France is Paris."
+    assert reply.choices[0].message.role == "assistant"
+    assert reply.usage and reply.usage.completion_tokens == 7
+
+
+def test_a_completion_streams(client: openai.OpenAI) -> None:
+    chunks = client.completions.create(
+        model="any", prompt="The capital of France is", temperature=0, max_tokens=2, stream=True
+    )
+    assert [chunk.choices[0].text for chunk in chunks] == [" Paris", "."]
+
+
+def test_a_reply_parses_into_a_class(client: openai.OpenAI) -> None:
+    class Capital(BaseModel):
+        city: Literal["Paris", "Rome"]
+
+    reply = client.chat.completions.parse(
+        model="any", messages=QUESTION, temperature=0, response_format=Capital
+    )
+    assert reply.choices[0].message.parsed == Capital(city="Paris")
+
+
+def test_a_refusal_raises_before_the_stream(client: openai.OpenAI) -> None:
+    with pytest.raises(openai.UnprocessableEntityError) as refusal:
+        client.chat.completions.create(
+            model="any", messages=QUESTION, max_tokens=100_000, stream=True
+        )
+    assert refusal.value.code == "context_length_exceeded"

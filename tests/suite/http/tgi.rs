@@ -1,0 +1,164 @@
+use super::{generate, joined, with};
+use crate::support::server::{Answer, JSON, Server};
+use serde_json::{Value, json};
+
+const CAPITAL: &str = "The capital of France is";
+
+#[test]
+fn a_reply_has_details_and_headers() {
+    let parameters = json!({"max_new_tokens": 2, "details": true, "top_n_tokens": 3});
+    let answer = Server::smollm().post("/generate", &generate(CAPITAL, parameters));
+    let reply = answer.ok();
+    let details = &reply["details"];
+    assert_eq!(reply["generated_text"], " Paris.");
+    assert_eq!(details["finish_reason"], "length");
+    assert_eq!((&details["seed"], &details["prefill"]), (&Value::Null, &json!([])));
+    assert_eq!(details["top_tokens"][1].as_array().unwrap().len(), 3);
+    assert_eq!(details["top_tokens"][0][0], details["tokens"][0]);
+    for (name, value) in [("compute-characters", 24), ("prompt-tokens", 5), ("generated-tokens", 2)]
+    {
+        assert_eq!(answer.headers[format!("x-{name}")], value.to_string());
+    }
+    for span in ["compute", "total", "validation", "queue", "inference"] {
+        answer.headers[format!("x-{span}-time")].to_str().unwrap().parse::<f64>().unwrap();
+    }
+}
+
+#[test]
+fn a_stream_says_what_a_whole_reply_says() {
+    let server = Server::smollm();
+    let parameters =
+        json!({"do_sample": true, "seed": u64::MAX, "details": true, "return_full_text": true});
+    let call = generate(CAPITAL, parameters);
+    let (whole, stream) =
+        (server.post("/generate", &call).ok(), server.post("/generate_stream", &call));
+    let events = stream.events();
+    let (last, earlier) = events.split_last().unwrap();
+    assert!(!stream.text.contains("[DONE]"));
+    assert!(earlier.iter().all(|e| e["generated_text"].is_null() && e["details"].is_null()));
+    assert_eq!(last["index"], events.len());
+    assert_eq!(last["generated_text"], whole["generated_text"]);
+    assert_eq!(last["generated_text"], CAPITAL.to_owned() + &joined(&events, "/token/text"));
+    assert_eq!(last["details"]["seed"], u64::MAX);
+    assert_eq!(last["details"]["input_length"], 5);
+}
+
+#[test]
+fn the_root_route_answers_with_an_array_or_a_stream() {
+    let server = Server::tiny(&[]);
+    let full = server.post("/generate", &generate("a", json!({"return_full_text": true}))).ok();
+    assert_eq!(server.post("/", &generate("a", json!({}))).ok(), json!([full]));
+    let stream = server.post("/", &with(generate("a", json!({})), json!({"stream": true})));
+    assert_eq!(stream.events()[7]["generated_text"], full["generated_text"]);
+}
+
+#[test]
+fn a_stop_string_is_found_inside_a_token_and_kept() {
+    let call = generate(CAPITAL, json!({"stop": ["", "Pari"], "details": true}));
+    let reply = Server::smollm().post("/generate", &call).ok();
+    assert_eq!(reply["generated_text"], " Pari");
+    assert_eq!(reply["details"]["finish_reason"], "stop_sequence");
+}
+
+#[test]
+fn the_end_of_generation_is_a_token_but_no_text() {
+    let grammar = json!({"type": "regex", "value": "a"});
+    let call = generate("x", json!({"grammar": grammar, "details": true}));
+    let reply = Server::tiny(&[]).post("/generate", &call).ok();
+    assert_eq!(reply["generated_text"], "a");
+    assert_eq!(reply["details"]["finish_reason"], "eos_token");
+    let end = json!({"id": 257, "text": "<|im_end|>", "logprob": 0.0, "special": true});
+    assert_eq!(reply["details"]["tokens"][1], end);
+}
+
+#[test]
+fn filters_turn_sampling_on_and_shape_the_logprobs() {
+    let server = Server::tiny(&[]);
+    let details = |parameters| {
+        let call = generate("abcabc", with(parameters, json!({"details": true, "seed": 1})));
+        server.post("/generate", &call).ok()["details"].take()
+    };
+    let greedy = details(json!({"temperature": 1.0}));
+    assert!(greedy["seed"].is_null() && greedy["tokens"][0]["logprob"].as_f64() < Some(0.0));
+    for only_one in [json!({"top_k": 1}), json!({"top_p": 1e-6}), json!({"typical_p": 1e-6})] {
+        let sampled = details(only_one);
+        assert_eq!((&sampled["seed"], &sampled["tokens"][0]["logprob"]), (&json!(1), &json!(0.0)));
+    }
+    for penalty in [json!({"repetition_penalty": 2}), json!({"frequency_penalty": 2})] {
+        assert_ne!(details(penalty)["tokens"], greedy["tokens"]);
+    }
+}
+
+#[test]
+fn a_call_as_people_type_it_gives_the_same_reply() {
+    let server = Server::tiny(&[]);
+    let clean = server.post("/generate", &generate("é", json!({}))).ok();
+    let typed = "\u{FEFF}{\r\n\"inputs\": \"\\u00e9\", \"stream\": null, \"parameters\": {\"stop\": null, \
+        \"max_new_tokens\": 8, \"do_sample\": null, \"best_of\": 1, \"watermark\": false, \"x\": 1}}\r\n";
+    let headers = [("Content-Type", "Application/JSON; charset=UTF-8")];
+    assert_eq!(Answer::from(server.send("/generate", &headers, typed)).ok(), clean);
+}
+
+#[test]
+fn lengths_are_exact() {
+    let server = Server::tiny(&["--max-input-tokens", "10", "--max-total-tokens", "16"]);
+    let post = |inputs: &str, parameters| server.post("/generate", &generate(inputs, parameters));
+    let to_the_limit = post("0123456789", json!({"max_new_tokens": null}));
+    assert_eq!(to_the_limit.headers["x-generated-tokens"], "6");
+    post("0123456789", json!({})).assert_refused(422, "<= 16. Given: 10 `inputs` tokens and 8");
+    post("0123456789!", json!({})).assert_refused(422, "less than 10 tokens. Given: 11");
+
+    let long = "x".repeat(1_900_000) + "tail";
+    post(&long, json!({})).assert_refused(422, "less than 10 tokens. Given: over");
+    assert_eq!(post(&long, json!({"truncate": 4})).ok(), post("tail", json!({})).ok());
+}
+
+#[test]
+fn a_bad_parameter_is_named() {
+    let server = Server::tiny(&[]);
+    for (name, value) in [
+        ("temperature", json!(0)),
+        ("temperature", json!(1e99)),
+        ("repetition_penalty", json!(-1)),
+        ("frequency_penalty", json!(2.5)),
+        ("top_p", json!(1.0)),
+        ("typical_p", json!(0)),
+        ("top_k", json!(0)),
+        ("max_new_tokens", json!(0)),
+        ("max_new_tokens", json!(u64::MAX)),
+        ("top_n_tokens", json!(21)),
+        ("truncate", json!(0)),
+        ("stop", json!(vec!["a"; 33])),
+        ("stop", json!(["a".repeat(1025)])),
+        ("best_of", json!(2)),
+        ("decoder_input_details", json!(true)),
+        ("watermark", json!(true)),
+        ("adapter_id", json!("lora")),
+    ] {
+        let call = generate("a", json!({name: value, "details": true}));
+        let whole = server.post("/generate", &call);
+        whole.assert_refused(422, &format!("`{name}`"));
+        assert_eq!(whole.json()["error_type"], "validation");
+        let stream = server.post("/generate_stream", &call);
+        assert_eq!((stream.status, stream.events()), (200, vec![whole.json()]));
+    }
+    let empty = server.post("/generate", &json!({"inputs": ""})).json();
+    assert_eq!(empty["error"], "Input validation error: `inputs` cannot be empty");
+}
+
+#[test]
+fn a_bad_body_is_explained() {
+    let server = Server::tiny(&["--payload-limit", "100"]);
+    for (header, body, status, cause) in [
+        (JSON, "{\"inputs\": ", 400, "line 1 column 11"),
+        (JSON, r#"{"input": "a"}"#, 422, "missing field `inputs`"),
+        (JSON, r#"{"inputs": "a", "parameters": {"seed": -1}}"#, 422, "parameters.seed"),
+        (JSON, "7", 422, "a JSON object"),
+        (JSON, &" ".repeat(101), 413, "length limit"),
+        (("content-type", "text/plain"), r#"{"inputs": "a"}"#, 415, "application/json"),
+    ] {
+        for path in ["/generate", "/generate_stream"] {
+            Answer::from(server.send(path, &[header], body)).assert_refused(status, cause);
+        }
+    }
+}
