@@ -1,0 +1,49 @@
+# Everything is a release build, so that llama.cpp is compiled once.
+
+MODEL_ID ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PORT ?= 3000
+
+VENV := target/venv
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+export PATH := $(PATH):$(HOME)/.cargo/bin
+
+# Installs those of the given Debian packages that are missing. Other systems bring their own.
+define apt-install
+	@command -v dpkg-query >/dev/null || exit 0; \
+	missing=$$(for package in $(1); do \
+		dpkg-query -W -f '$${Status}' $$package 2>/dev/null | grep -q 'ok installed' || echo $$package; \
+	done); \
+	[ -z "$$missing" ] || { $(SUDO) apt-get update && \
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $$missing; }
+endef
+
+.PHONY: run build test lint tools
+
+run: build
+	target/release/tokenloom --model-id $(MODEL_ID) --port $(PORT)
+
+build: tools
+	cargo build --release --locked
+
+test: lint
+	cargo test --release --locked
+	$(VENV)/bin/pytest
+
+lint: tools $(VENV)/installed
+	{ cargo fmt --version && cargo clippy --version; } >/dev/null || rustup component add rustfmt clippy
+	cargo fmt --check
+	cargo clippy --release --locked --all-targets -- -D warnings
+	cargo clippy --release --locked --no-default-features -- -D warnings
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy $(wildcard benches/*.py) tests/clients
+
+tools:
+	$(call apt-install,build-essential ca-certificates cmake curl libclang-dev)
+	@command -v cargo >/dev/null || curl --proto =https -fsS https://sh.rustup.rs | sh -s -- -y
+
+$(VENV)/installed: tests/clients/requirements.txt | tools
+	$(call apt-install,python3-venv)
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --requirement $<
+	touch $@
