@@ -32,7 +32,7 @@ impl Body {
         let bytes = bytes.map_err(|error| Failure::Body(error.status(), error.body_text()))?;
         let text = bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&bytes);
         let mut json = serde_json::from_slice(text).map_err(unreadable)?;
-        forget_nulls(&mut json);
+        tidy(&mut json);
 
         #[derive(Deserialize)]
         #[serde(expecting = "a JSON object")]
@@ -52,10 +52,14 @@ fn unreadable(error: serde_json::Error) -> Failure {
     Failure::Body(StatusCode::BAD_REQUEST, message)
 }
 
-/// Clients send `null` for any option that is unset.
-pub fn forget_nulls(options: &mut Value) {
-    if let Some(options) = options.as_object_mut() {
-        options.retain(|_, value| !value.is_null());
+/// Clients send `null` for any option that is unset, and sliders send `100.0` for a count.
+pub fn tidy(options: &mut Value) {
+    let Some(options) = options.as_object_mut() else { return };
+    options.retain(|_, value| !value.is_null());
+    for value in options.values_mut() {
+        if let Some(whole) = value.as_f64().filter(|&number| number == f64::from(number as i32)) {
+            *value = (whole as i32).into();
+        }
     }
 }
 
@@ -74,10 +78,9 @@ pub fn refuse(options: &Value, unsupported: &Unsupported) -> Result<(), Failure>
     for (name, harmless) in unsupported {
         let has_effect = match &options[name] {
             Value::Null | Value::Bool(false) => false,
-            Value::Number(number) if number.as_f64() == Some(0.0) => false,
             Value::Object(fields) => !fields.is_empty(),
             Value::Array(items) => !items.iter().all(|item| is_among(item, harmless)),
-            value => value != "" && !is_among(value, harmless),
+            value => value != "" && value != 0 && !is_among(value, harmless),
         };
         if has_effect {
             return Err(Failure::unsupported(name));

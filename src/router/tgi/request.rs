@@ -60,7 +60,7 @@ impl Call {
     pub async fn read(call: Request) -> Result<Call, Failure> {
         let Body { mut json, cache_scope } = Body::read(call).await?;
         if let Some(parameters) = json.get_mut("parameters") {
-            body::forget_nulls(parameters);
+            body::tidy(parameters);
         }
         let unsupported = body::refuse(&json["parameters"], UNSUPPORTED).err();
         Ok(Call { cache_scope, unsupported, ..body::parse(&json)? })

@@ -94,7 +94,7 @@ fn a_call_as_people_type_it_gives_the_same_reply() {
     let server = Server::tiny(&[]);
     let clean = server.post("/generate", &generate("é", json!({}))).ok();
     let typed = "\u{FEFF}{\r\n\"inputs\": \"\\u00e9\", \"stream\": null, \"parameters\": {\"stop\": null, \
-        \"max_new_tokens\": 8, \"do_sample\": null, \"best_of\": 1, \"watermark\": false, \"x\": 1}}\r\n";
+        \"max_new_tokens\": 8.0, \"do_sample\": null, \"best_of\": 1, \"watermark\": false, \"x\": 1}}\r\n";
     let headers = [("Content-Type", "Application/JSON; charset=UTF-8")];
     assert_eq!(Answer::from(server.send("/generate", &headers, typed)).ok(), clean);
 }
