@@ -9,14 +9,14 @@ pub const OPERATIONS: f64 = (2 * 64 * CHAINS * STEPS) as f64;
 const CHAINS: usize = 12;
 const STEPS: usize = 4_000_000;
 
-/// Touches every line, with the prefetching that the kernels have.
-pub fn read(isa: Isa, lines: &[Line]) {
-    let mut sum = 0;
-    for (part, ahead) in lines.chunks(16).zip(lines.chunks(16).skip(4)) {
-        isa.prefetch(ahead);
-        sum = part.iter().fold(sum, |sum, line| sum ^ line.0[0]);
+pub fn read(lines: &[Line]) {
+    #[target_feature(enable = "avx2")]
+    fn sum(lines: &[Line]) -> i32 {
+        bytemuck::cast_slice(lines).iter().fold(0, |sum, word: &i32| sum ^ word)
     }
-    black_box(sum);
+    assert!(is_x86_feature_detected!("avx2"));
+    // SAFETY: just checked.
+    black_box(unsafe { sum(lines) });
 }
 
 pub fn multiply(isa: Isa) {

@@ -1,12 +1,12 @@
 //! Times the matrix products alone, against what this machine's memory and arithmetic allow.
 //!
-//!     cargo bench --bench kernels -- [avx512|avx2] [FORMAT]...
+//!     cargo bench --bench kernels -- [avx512|avx2] [FORMAT]... [TOKENS]...
 
 #[allow(unsafe_code)]
 mod limits;
 
 use std::hint::black_box;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 use tokenloom::kernels::product::{self, BLOCK, Block, Format, MAX_TOKENS, PANEL_ROWS, Tile};
 use tokenloom::kernels::{Isa, Line};
@@ -15,13 +15,29 @@ const COLUMNS: usize = 2048;
 /// For each thread: far more than any cache holds.
 const WEIGHT_BYTES: usize = 256 << 20;
 const TOKENS: [usize; 14] = [1, 2, 3, 4, 5, 6, 7, 8, 11, 16, 23, 32, 47, MAX_TOKENS];
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
+const SETTLE: Duration = Duration::from_millis(20);
 
 /// The seconds that `work` takes on every thread at once, each with weights of its own.
 fn time(weights: &[&[Line]], work: impl Fn(&[Line]) + Sync) -> f64 {
     let start = Instant::now();
-    thread::scope(|scope| weights.iter().for_each(|&lines| drop(scope.spawn(|| work(lines)))));
-    start.elapsed().as_secs_f64()
+    let repeat = &|lines| {
+        // The first runs let the system spread the threads over the cores.
+        while start.elapsed() < SETTLE {
+            work(lines);
+        }
+        let (start, mut runs) = (Instant::now(), 0);
+        while start.elapsed() < 2 * SETTLE {
+            work(lines);
+            runs += 1;
+        }
+        start.elapsed().as_secs_f64() / f64::from(runs)
+    };
+    thread::scope(|scope| {
+        let threads: Vec<_> =
+            weights.iter().map(|&lines| scope.spawn(move || repeat(lines))).collect();
+        threads.into_iter().map(|thread| thread.join().expect("no panic")).sum::<f64>()
+    }) / weights.len() as f64
 }
 
 fn median(mut values: Vec<f64>) -> f64 {
@@ -32,7 +48,7 @@ fn median(mut values: Vec<f64>) -> f64 {
 fn input(isa: Isa, format: Format, tokens: usize) -> Vec<Block> {
     let row: Vec<f32> = (0..COLUMNS).map(|i| (i as f32).sin()).collect();
     let mut blocks = vec![Block::default(); tokens * COLUMNS / BLOCK];
-    product::quantize(isa, format.span(), &row, |i, block| {
+    product::quantize(isa, format.encoding(), &row, |i, block| {
         blocks[i * tokens..][..tokens].fill(block)
     });
     blocks
@@ -46,6 +62,11 @@ fn main() -> std::io::Result<()> {
         formats.retain(|format| named(&format!("{format:?}")));
     }
 
+    let mut counts: Vec<usize> = env::args().filter_map(|count| count.parse().ok()).collect();
+    if counts.is_empty() {
+        counts = TOKENS.to_vec();
+    }
+
     let threads = thread::available_parallelism()?.get();
     let mut memory = memmap2::MmapMut::map_anon(threads * WEIGHT_BYTES)?;
     #[cfg(target_os = "linux")]
@@ -55,8 +76,7 @@ fn main() -> std::io::Result<()> {
     let weights: Vec<&[Line]> = memory.chunks(WEIGHT_BYTES).map(bytemuck::cast_slice).collect();
 
     // Both limits move as neighbours come and go, so they are measured beside every round.
-    let bandwidth =
-        || (threads * WEIGHT_BYTES) as f64 / time(&weights, |lines| limits::read(isa, lines));
+    let bandwidth = || (threads * WEIGHT_BYTES) as f64 / time(&weights, limits::read);
     let peak = || threads as f64 * limits::OPERATIONS / time(&weights, |_| limits::multiply(isa));
     let (bytes, operations) = (bandwidth() / 1e9, peak() / 1e9);
     println!(
@@ -68,7 +88,7 @@ fn main() -> std::io::Result<()> {
     for format in formats {
         let panel_lines = format.panel_lines(COLUMNS);
         let panels = threads * (weights[0].len() / panel_lines);
-        for tokens in TOKENS {
+        for &tokens in &counts {
             let input = input(isa, format, tokens);
             let round = |_| {
                 let seconds = time(&weights, |lines| {

@@ -73,7 +73,7 @@ impl<'a> Compiled<'a> {
         }
         let layout = InputLayout::of(rows);
         self.input_blocks = self.input_blocks.max(layout.size());
-        self.step(Step::quantize(rows, matrix.format.span()), node);
+        self.step(Step::quantize(rows, matrix.format.encoding()), node);
         let mut stage = ProductStage::new(input, layout);
         stage.push(matrix, node);
         self.stage(Stage::Product(stage), node);

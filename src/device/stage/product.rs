@@ -72,7 +72,7 @@ impl<'a> ProductStage<'a> {
             && self
                 .products
                 .iter()
-                .all(|p| p.up.is_none() && p.matrix.format.span() == matrix.format.span())
+                .all(|p| p.up.is_none() && p.matrix.format.encoding() == matrix.format.encoding())
     }
 
     pub fn push(&mut self, matrix: Matrix<'a>, out: Tensor<'a>) {

@@ -4,7 +4,7 @@ use super::{InputLayout, Shared};
 use crate::device::ffi::*;
 use crate::device::tensor::{Rows, Tensor};
 use crate::kernels::LANES;
-use crate::kernels::product::{self, Span};
+use crate::kernels::product::{self, Encoding};
 use crate::kernels::rowwise::{self, Binary, Pairing};
 use std::slice;
 
@@ -28,7 +28,7 @@ enum Action<'a> {
         pool: Tensor<'a>,
         cells: Tensor<'a>,
     },
-    Quantize(Span, InputLayout),
+    Quantize(Encoding, InputLayout),
 }
 
 enum Change {
@@ -57,8 +57,8 @@ impl<'a> Step<'a> {
         })
     }
 
-    pub fn quantize(input: Rows, span: Span) -> Step<'a> {
-        Step { input, action: Action::Quantize(span, InputLayout::of(input)) }
+    pub fn quantize(input: Rows, encoding: Encoding) -> Step<'a> {
+        Step { input, action: Action::Quantize(encoding, InputLayout::of(input)) }
     }
 
     fn change(node: Tensor<'a>, dimensions: usize) -> Option<Step<'a>> {
@@ -148,10 +148,10 @@ impl<'a> Step<'a> {
                     let cell = slice::from_raw_parts_mut(start, self.input.width / LANES);
                     rowwise::narrow(isa, self.input.get(row), cell);
                 }
-                Action::Quantize(span, layout) => {
+                Action::Quantize(encoding, layout) => {
                     let (first, stride) = layout.place(row);
                     let emit = |index, block| input.add(first + index * stride).write(block);
-                    product::quantize(isa, *span, self.input.get(row).as_flattened(), emit);
+                    product::quantize(isa, *encoding, self.input.get(row).as_flattened(), emit);
                 }
             }
         }

@@ -4,7 +4,7 @@
 //! product then never adds across lanes. The bits within a word stay as GGUF has them, so a packed
 //! matrix is exactly as large as the file's, and a format is no more than how it unpacks.
 
-use super::{BLOCK, PANEL_ROWS, Span};
+use super::{BLOCK, Encoding, PANEL_ROWS, Span};
 use crate::kernels::simd::{LANES, Line, Simd};
 use half::f16;
 use std::ops::Range;
@@ -43,18 +43,24 @@ impl Format {
         with_format!(self, F => F::LAYOUT)
     }
 
-    /// The columns in one of GGUF's blocks.
-    pub fn span(self) -> Span {
-        self.layout().span
+    /// How this format's input is quantized.
+    pub fn encoding(self) -> Encoding {
+        let zero = match self {
+            Format::Q4_0 => 8,
+            Format::Q8_0 => 128,
+            // Only the last has a zero point, but files mix the three.
+            Format::Q4_K | Format::Q5_K | Format::Q6_K => 32,
+        };
+        Encoding { span: self.layout().span, zero }
     }
 
     /// The size of a row in a GGUF file.
     pub fn row_bytes(self, columns: usize) -> usize {
-        columns / self.span().columns() * self.layout().bytes()
+        columns / self.layout().span.columns() * self.layout().bytes()
     }
 
     pub fn panel_lines(self, columns: usize) -> usize {
-        columns / self.span().columns() * self.layout().lines()
+        columns / self.layout().span.columns() * self.layout().lines()
     }
 
     /// Packs a matrix from GGUF's layout. Rows of zeros fill up the last panel.
@@ -72,7 +78,7 @@ impl Format {
 
 /// Where the fields lie in one of GGUF's blocks.
 pub struct Layout {
-    pub span: Span,
+    pub(super) span: Span,
     /// The offsets of its `f16` scales. Each becomes one line.
     halves: &'static [usize],
     /// All its other bytes. Each word of them becomes two lines, after those of the scales.
@@ -175,7 +181,7 @@ impl<'a, S: Simd> Packed<'a, S> {
 /// What an unsigned weight stands above.
 #[derive(PartialEq)]
 pub enum Zero {
-    /// The middle of its range.
+    /// The middle of its range, which its [`Encoding`] makes up for.
     Middle,
     /// A minimum for each block; see [`Packed::minimums`].
     Minimum,

@@ -11,16 +11,23 @@ use crate::kernels::simd::{Fold, LANES, Simd, vectorize};
 pub struct Block {
     pub(super) words: [i32; WORDS],
     pub(super) scale: f32,
-    /// Minus the sum of the quants: what a weight's zero point is multiplied by.
-    pub(super) offset: i32,
-    /// The same, for the first half of them.
-    pub(super) half_offset: i32,
-    /// The offsets of this block and of the one two further on, as `i16`s.
-    pub(super) offset_pair: i32,
+    /// What each group's dot product starts from, to take the weights' zero point out again.
+    pub(super) biases: [i32; 2],
+    /// Minus the sums of this block's quants and of those two blocks on, as `i16`s.
+    pub(super) sum_pair: i32,
+}
+
+/// How an input is quantized. Formats with the same encoding can share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Encoding {
+    pub(super) span: Span,
+    /// The unsigned weight that stands for zero.
+    pub(super) zero: i32,
 }
 
 /// Quantizes one token's `row`, and hands over each block with its index.
-pub fn quantize(isa: Isa, span: Span, row: &[f32], mut emit: impl FnMut(usize, Block)) {
+pub fn quantize(isa: Isa, encoding: Encoding, row: &[f32], mut emit: impl FnMut(usize, Block)) {
+    let Encoding { span, zero } = encoding;
     let blocks: &[[[f32; LANES]; BLOCK / LANES]] = bytemuck::cast_slice(row);
     vectorize!(isa, |s| {
         // A block to a lane, so that maximums and sums are found for 16 blocks at once.
@@ -53,18 +60,27 @@ pub fn quantize(isa: Isa, span: Span, row: &[f32], mut emit: impl FnMut(usize, B
                 // Both halves' sums in one word, which is wide enough for the two.
                 sums[i] = s.add_ints(low, s.shift_left(high, 16));
             }
-            let mut offsets = [0; LANES];
-            s.store_ints(s.sub_ints(s.splat_int(0), s.fold_each(sums, Fold::IntSum)), &mut offsets);
-            let half_offset = |i: usize| i32::from(offsets[i] as i16);
-            let offset = |i: usize| half_offset(i) + (offsets[i].wrapping_add(0x8000) >> 16);
+            let both = s.sub_ints(s.splat_int(0), s.fold_each(sums, Fold::IntSum));
+            let first = s.shift_right_signed(s.shift_left(both, 16), 16);
+            let second = s.shift_right_signed(s.sub_ints(both, first), 16);
+            let whole = s.add_ints(first, second);
+            // The one format with a zero point in a long span has two scales in each block.
+            let groups = if span == Span::Super { [first, second] } else { [whole; 2] };
+            let (mut biases, mut pairs) = ([[0; LANES]; 2], [0; LANES]);
+            for group in 0..2 {
+                s.store_ints(
+                    s.shift_left(groups[group], zero.ilog2() as usize),
+                    &mut biases[group],
+                );
+            }
+            s.store_ints(s.pair_shorts(whole, s.exchange(whole, whole, 2)[1]), &mut pairs);
 
             for i in 0..batch.len() {
                 let block = Block {
                     words: bytemuck::cast(quants[i]),
                     scale: scales[i],
-                    offset: offset(i),
-                    half_offset: half_offset(i),
-                    offset_pair: offset(i) & 0xFFFF | offset((i + 2) % LANES) << 16,
+                    biases: [biases[0][i], biases[1][i]],
+                    sum_pair: pairs[i],
                 };
                 emit(index * LANES + i, block);
             }

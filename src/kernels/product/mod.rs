@@ -11,11 +11,11 @@ mod input;
 mod tests;
 
 pub use format::Format;
-pub use input::{Block, quantize};
+pub use input::{Block, Encoding, quantize};
 
 use super::Isa;
 use super::rowwise::gate;
-use super::simd::{LANES, Line, Simd, vectorize};
+use super::simd::{LANES, Line, Simd, unroll, vectorize};
 use format::{Packed, Unpack, WORDS, Zero, with_format};
 
 /// Columns that the kernel takes at a time.
@@ -24,18 +24,18 @@ pub const PANEL_ROWS: usize = 2 * LANES;
 /// The most tokens in one pass over a panel, so that their sums stay in the first-level cache.
 pub const MAX_TOKENS: usize = 64;
 /// How many bytes ahead the weights are fetched from memory.
-const PREFETCH: usize = 4096;
+const PREFETCH: usize = 8192;
 
 /// The columns of an input that share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Span {
+enum Span {
     Block,
     /// Eight blocks.
     Super,
 }
 
 impl Span {
-    pub const fn columns(self) -> usize {
+    const fn columns(self) -> usize {
         match self {
             Span::Block => BLOCK,
             Span::Super => 8 * BLOCK,
@@ -170,29 +170,25 @@ impl<S: Simd, const V: usize> Weights<S, V> {
         for (input, sums) in fours.iter().zip(four_sums) {
             self.apply_to::<F, 4>(input, sums);
         }
-        for (input, sums) in rest.iter().zip(rest_sums) {
-            self.apply_to::<F, 1>(std::array::from_ref(input), std::array::from_mut(sums));
+        match (rest, rest_sums) {
+            ([_, _, _], sums @ [_, _, _]) => self.apply_to::<F, 3>(rest, sums),
+            ([_, _], sums @ [_, _]) => self.apply_to::<F, 2>(rest, sums),
+            ([_], sums @ [_]) => self.apply_to::<F, 1>(rest, sums),
+            _ => {}
         }
     }
 
     #[inline(always)]
-    fn apply_to<F: Unpack, const T: usize>(&self, input: &[Block; T], sums: &mut [Sums; T]) {
+    fn apply_to<F: Unpack, const T: usize>(&self, input: &[Block], sums: &mut [Sums]) {
         let s = self.s;
-        for group in 0..F::GROUPS {
+        unroll!(group in [0, 1] => if group < F::GROUPS {
             let words = group * WORDS / F::GROUPS..(group + 1) * WORDS / F::GROUPS;
             let mut dots = [[s.splat_int(0); V]; T];
             let mut quants: [&[i32]; T] = [&[]; T];
             for t in 0..T {
                 quants[t] = &input[t].words[words.clone()];
                 if F::ZERO == Zero::Middle {
-                    let whole = s.splat_int(input[t].offset);
-                    let half = s.splat_int(input[t].half_offset);
-                    let offset = match (F::GROUPS, group) {
-                        (1, _) => whole,
-                        (_, 0) => half,
-                        _ => s.sub_ints(whole, half),
-                    };
-                    dots[t] = [s.shift_left(offset, F::BITS - 1); V];
+                    dots[t] = [s.splat_int(input[t].biases[group]); V];
                 }
             }
             s.dot_bytes(&mut dots, &self.words[words], quants, F::BITS);
@@ -206,7 +202,7 @@ impl<S: Simd, const V: usize> Weights<S, V> {
                     s.store(s.mul_add(s.convert(dots[t][v]), scale, s.load(sum)), sum);
                 }
             }
-        }
+        });
     }
 }
 
@@ -239,8 +235,8 @@ fn close_span<S: Simd, F: Unpack>(
             if F::ZERO == Zero::Minimum {
                 let mut below = s.splat_int(0);
                 for i in 0..PAIRS.len() {
-                    let offsets = s.splat_int(inputs[i][t].offset_pair);
-                    below = s.dot_shorts(below, minimums[i][v].0, offsets);
+                    let sums = s.splat_int(inputs[i][t].sum_pair);
+                    below = s.dot_shorts(below, minimums[i][v].0, sums);
                 }
                 partial = s.mul_add(s.convert(below), minimums[0][v].1, partial);
             }

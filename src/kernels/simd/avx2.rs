@@ -119,7 +119,7 @@ impl Simd for Avx2 {
             _ => [[a[0], b[0]], [a[1], b[1]]],
         };
 
-        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
 
     #[inline(always)]

@@ -27,6 +27,24 @@ impl Avx512 {
     }
 }
 
+/// `vpdpbusd`, kept in its place. Left to itself, the compiler runs each chain of sums to its end
+/// before the next, spills registers to do so, and loses the overlap that hides their latency.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn dot_in_order(mut sum: Ints, unsigned: Ints, signed: Ints) -> Ints {
+    // SAFETY: the instruction is enabled here, and touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpdpbusd {}, {}, {}",
+            inout(zmm_reg) sum,
+            in(zmm_reg) unsigned,
+            in(zmm_reg) signed,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
 type Floats = __m512;
 type Ints = __m512i;
 
@@ -89,7 +107,7 @@ impl Simd for Avx512 {
             [_mm512_permutex2var_epi32(a, first, b), _mm512_permutex2var_epi32(a, second, b)]
         };
 
-        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
 
     #[inline(always)]
@@ -105,7 +123,7 @@ impl Simd for Avx512 {
                 let input = self.splat_int(inputs[t][i]);
                 for v in 0..V {
                     // SAFETY: `self` exists only on a CPU with VNNI.
-                    sums[t][v] = unsafe { _mm512_dpbusd_epi32(sums[t][v], weights[i][v], input) };
+                    sums[t][v] = unsafe { dot_in_order(sums[t][v], weights[i][v], input) };
                 }
             }
         }

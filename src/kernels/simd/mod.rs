@@ -249,7 +249,7 @@ macro_rules! unroll {
         $body;
     })*};
 }
-use unroll;
+pub(super) use unroll;
 
 /// How lanes are folded together.
 #[derive(Clone, Copy)]
