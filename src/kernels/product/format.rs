@@ -141,6 +141,12 @@ impl<'a, S: Simd> Packed<'a, S> {
         self.s.load_line(&self.words[index][self.vector])
     }
 
+    /// The [`WORDS`] words from `first` on.
+    #[inline(always)]
+    fn at(self, first: usize) -> Self {
+        Packed { words: &self.words[first..][..WORDS], ..self }
+    }
+
     /// The `count` bits from bit `first` up, of each byte in a word.
     #[inline(always)]
     fn field(self, index: usize, first: usize, count: usize) -> S::Ints {
@@ -252,7 +258,7 @@ impl Unpack for Q4K {
 
     #[inline(always)]
     fn weights<S: Simd>(packed: Packed<S>, block: usize, word: usize) -> S::Ints {
-        packed.field(3 + block / 2 * WORDS + word, block % 2 * 4, 4)
+        packed.at(3 + block / 2 * WORDS).field(word, block % 2 * 4, 4)
     }
 
     #[inline(always)]
@@ -271,7 +277,7 @@ impl Unpack for Q5K {
 
     #[inline(always)]
     fn weights<S: Simd>(packed: Packed<S>, block: usize, word: usize) -> S::Ints {
-        let low = packed.field(11 + block / 2 * WORDS + word, block % 2 * 4, 4);
+        let low = packed.at(11 + block / 2 * WORDS).field(word, block % 2 * 4, 4);
         packed.join(low, packed.field(3 + word, block, 1))
     }
 
@@ -293,8 +299,8 @@ impl Unpack for Q6K {
     #[inline(always)]
     fn weights<S: Simd>(packed: Packed<S>, block: usize, word: usize) -> S::Ints {
         let (half, quarter) = (block / 4, block % 4);
-        let low = packed.field((2 * half + quarter % 2) * WORDS + word, quarter / 2 * 4, 4);
-        packed.join(low, packed.field(32 + half * WORDS + word, 2 * quarter, 2))
+        let low = packed.at((2 * half + quarter % 2) * WORDS).field(word, quarter / 2 * 4, 4);
+        packed.join(low, packed.at(32 + half * WORDS).field(word, 2 * quarter, 2))
     }
 
     #[inline(always)]

@@ -23,8 +23,8 @@ pub const BLOCK: usize = 32;
 pub const PANEL_ROWS: usize = 2 * LANES;
 /// The most tokens in one pass over a panel, so that their sums stay in the first-level cache.
 pub const MAX_TOKENS: usize = 64;
-/// How many bytes ahead the weights are fetched from memory.
-const PREFETCH: usize = 8192;
+/// How many lines ahead the weights are fetched from memory.
+const PREFETCH: usize = 160;
 
 /// The columns of an input that share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,23 +112,23 @@ impl Tile {
 
         let spans = panel.chunks_exact(F::LAYOUT.lines()).zip(input.chunks_exact(blocks * tokens));
         for (lines, input) in spans {
-            for block in 0..blocks {
-                let share = lines.len().div_ceil(blocks);
-                for line in block * share..(block + 1) * share {
-                    s.prefetch(
-                        lines.as_ptr().wrapping_add(line).cast::<u8>().wrapping_add(PREFETCH),
-                    );
-                }
-                let input = &input[block * tokens..][..tokens];
-                let sums = if blocks == 1 { &mut *totals } else { &mut *partials };
-                if S::REGISTERS >= 32 {
-                    Weights::<S, 2>::unpack::<F>(s, lines, block, 0).apply::<F>(input, sums);
-                } else {
-                    for vector in 0..2 {
-                        Weights::<S, 1>::unpack::<F>(s, lines, block, vector)
-                            .apply::<F>(input, sums);
-                    }
-                }
+            // Two blocks at a time, so that the compiler knows which nibble each is in.
+            for pair in 0..blocks.div_ceil(2) {
+                unroll!(odd in [0, 1] => if odd < blocks {
+                let block = 2 * pair + odd;
+                               let share = lines.len().div_ceil(blocks);
+                               s.prefetch_lines(lines.as_ptr().wrapping_add(block * share + PREFETCH), share);
+                               let input = &input[block * tokens..][..tokens];
+                               let sums = if blocks == 1 { &mut *totals } else { &mut *partials };
+                               if S::REGISTERS >= 32 {
+                                   Weights::<S, 2>::unpack::<F>(s, lines, block, 0).apply::<F>(input, sums);
+                               } else {
+                                   for vector in 0..2 {
+                                       Weights::<S, 1>::unpack::<F>(s, lines, block, vector)
+                                           .apply::<F>(input, sums);
+                                   }
+                               }
+                           });
             }
             if blocks > 1 {
                 close_span::<S, F>(s, lines, input, partials, totals);
