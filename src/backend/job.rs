@@ -1,11 +1,11 @@
 //! One request on the worker: its sampler, its text and the rules that end it.
 
-use super::draft::Guesser;
+use super::draft::Guesses;
 use super::request::{Event, FinishReason, GenerationError, Request, Summary, Token};
 use super::telemetry::InTransit;
 use crate::TokenId;
 use crate::decode::{Choice, ReplyText, Sampler};
-use crate::llama::Vocab;
+use crate::llama::{Model, Vocab};
 use crate::schedule::Sequence;
 use std::time::Instant;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
@@ -32,7 +32,8 @@ impl Submission {
     }
 
     /// Starts the job, or fails it if it breaks a promise that the worker relies on.
-    pub fn accept(self, vocab: &Vocab, cells: usize) -> Option<Sequence<Job>> {
+    pub fn accept(self, model: &Model, cells: usize) -> Option<Sequence<Job>> {
+        let vocab = model.vocab();
         let Submission { request, events, queued, .. } = self;
         let biased = request.sampling.logit_bias.iter().map(|(token, _)| token);
         let fault = if request.prompt.is_empty() || request.max_new_tokens == 0 {
@@ -41,6 +42,8 @@ impl Submission {
             Some("it is longer than the KV pool")
         } else if request.prompt.iter().chain(biased).any(|&id| id as usize >= vocab.size()) {
             Some("a token id is not in the vocabulary")
+        } else if request.adapter.is_some_and(|adapter| adapter >= model.adapter_count()) {
+            Some("its adapter is not loaded")
         } else {
             None
         };
@@ -54,22 +57,35 @@ impl Submission {
             events,
             sampler: Sampler::new(sampling, logprobs, grammar, &prompt),
             text: ReplyText::new(request.stops),
-            guesser: Guesser::default(),
+            prompt_scores: vec![
+                Choice { token: prompt[0], logprob: None, top: Vec::new() };
+                request.score_prompt.into()
+            ],
+            guesses: Guesses::default(),
             max_new_tokens: request.max_new_tokens,
             generated_tokens: 0,
             queued,
             started: None,
             permit: request.permit,
         };
-        Some(Sequence::new(prompt, request.cache_scope.0, job))
+        let adapter = request.adapter.map_or(0, |adapter| adapter + 1);
+        let scope = request.cache_scope.narrowed(&adapter.to_le_bytes());
+        let mut sequence = Sequence::new(prompt, scope.0, job);
+        sequence.adapter = request.adapter;
+        if request.score_prompt {
+            sequence.first_output = 0;
+        }
+        Some(sequence)
     }
 }
 
 pub struct Job {
     events: mpsc::UnboundedSender<Outcome>,
-    sampler: Sampler,
+    pub sampler: Sampler,
     text: ReplyText,
-    pub guesser: Guesser,
+    /// Those found so far, if they are wanted and not yet sent.
+    prompt_scores: Vec<Choice>,
+    pub guesses: Guesses,
     max_new_tokens: usize,
     generated_tokens: usize,
     queued: Instant,
@@ -93,6 +109,12 @@ impl Job {
         self.started.get_or_insert_with(Instant::now);
     }
 
+    /// Scores the prompt's next `token`.
+    pub fn score(&mut self, logits: &[f32], token: TokenId) -> Option<Ending> {
+        let score = self.sampler.score(logits, token).map(|score| self.prompt_scores.push(score));
+        score.err().map(|error| Err(error.into()))
+    }
+
     /// Adds to `tokens` the one that `logits` give, and any that the grammar then forces.
     pub fn advance(
         &mut self,
@@ -100,6 +122,9 @@ impl Job {
         tokens: &mut Vec<TokenId>,
         vocab: &Vocab,
     ) -> Option<Ending> {
+        if !self.prompt_scores.is_empty() {
+            let _ = self.events.send(Ok(Event::Prompt(std::mem::take(&mut self.prompt_scores))));
+        }
         let mut next = self.sampler.choose(logits).map(Some);
         loop {
             let choice = match next {

@@ -1,7 +1,7 @@
 //! The plain data that goes into a backend, and that comes out.
 
 use crate::TokenId;
-use crate::decode::{ChoiceError, Grammar, Logprobs, Sampling, Scored, Stops};
+use crate::decode::{Choice, ChoiceError, Grammar, Logprobs, Sampling, Scored, Stops};
 use crate::llama::DecodeError;
 use crate::schedule::Scope;
 use std::time::Instant;
@@ -16,6 +16,10 @@ pub struct Request {
     pub max_new_tokens: usize,
     pub sampling: Sampling,
     pub logprobs: Logprobs,
+    /// Whether to begin with [`Event::Prompt`]. The prompt then bypasses the prefix cache.
+    pub score_prompt: bool,
+    /// The number of one of the model's adapters.
+    pub adapter: Option<usize>,
     pub stops: Stops,
     pub grammar: Option<Grammar>,
     pub cache_scope: CacheScope,
@@ -35,9 +39,11 @@ impl CacheScope {
     }
 }
 
-/// One for each token of a reply.
+/// One for each token of a reply, after one for the prompt if that is to be scored.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
+    /// The model's own log-probability of each token. The first has none.
+    Prompt(Vec<Choice>),
     Token(Token),
     /// The last token.
     End(Token, Summary),

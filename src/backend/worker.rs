@@ -1,7 +1,7 @@
 //! The thread that owns the llama context. A step is plan, decode, sample, commit.
 
 use super::draft::Drafter;
-use super::job::{Ending, Job, Submission};
+use super::job::{Job, Submission};
 use super::telemetry::{self, Load};
 use super::{Batching, StartError};
 use crate::llama::{Context, ContextOptions, Model, Row};
@@ -109,8 +109,8 @@ impl Worker {
     }
 
     fn accept(&mut self, group: Vec<Submission>) {
-        let (vocab, cells) = (self.model.vocab(), self.context.options().cells);
-        for sequence in group.into_iter().filter_map(|new| new.accept(vocab, cells)) {
+        let cells = self.context.options().cells;
+        for sequence in group.into_iter().filter_map(|new| new.accept(&self.model, cells)) {
             self.scheduler.add(sequence);
         }
     }
@@ -123,6 +123,7 @@ impl Worker {
         let chunks = self.scheduler.plan(&mut self.context);
         self.report_load();
         if !chunks.is_empty() {
+            self.context.use_adapter(self.scheduler.adapter());
             self.compute(&chunks);
         }
     }
@@ -171,14 +172,20 @@ impl Worker {
     /// Samples from a computed chunk, whose rows begin at `first_row`, and commits it.
     fn settle(&mut self, chunk: &Chunk, first_row: usize) {
         let sequence = self.scheduler.sequence(chunk.slot);
-        let (known, mut ending) = (chunk.first_output + 1, None::<Ending>);
+        let row = |position| first_row + position - chunk.positions.start;
+        let known = sequence.tokens.len();
+        let mut ending =
+            (chunk.first_output..chunk.positions.end.min(known - 1)).find_map(|position| {
+                sequence
+                    .job
+                    .score(self.context.logits(row(position)), sequence.tokens[position + 1])
+            });
         // The logits after a drafted token count only if the reply has taken the same path.
         while ending.is_none()
             && sequence.tokens.len() <= chunk.positions.end
             && sequence.draft.starts_with(&sequence.tokens[known..])
         {
-            let row = first_row + sequence.tokens.len() - 1 - chunk.positions.start;
-            let logits = self.context.logits(row);
+            let logits = self.context.logits(row(sequence.tokens.len() - 1));
             ending = sequence.job.advance(logits, &mut sequence.tokens, self.model.vocab());
         }
         if !sequence.draft.is_empty() {

@@ -142,6 +142,7 @@ async fn load(args: Args) -> Result<axum::Router> {
     }
     let options = engine::Options {
         kernels: speed.kernels,
+        adapters: Vec::new(),
         draft_gguf: speed.draft_gguf.as_deref().map(check_gguf).transpose()?,
         wishes: Wishes {
             threads: NonZeroUsize::new(speed.n_threads.into()),

@@ -24,7 +24,15 @@ pub struct GrammarError(String);
 
 impl GrammarError {
     fn new(cause: impl ToString) -> GrammarError {
-        GrammarError(cause.to_string())
+        GrammarError(reword(cause))
+    }
+}
+
+/// llguidance's message, for one who has never heard of it.
+fn reword(cause: impl ToString) -> String {
+    match cause.to_string().replace("<non-verbose/>", "").trim() {
+        cause if cause.contains("NoExtensionBias") => "no text can satisfy it".to_owned(),
+        cause => cause.to_owned(),
     }
 }
 
@@ -36,7 +44,11 @@ impl GrammarCompiler {
         let tokens: TokEnv = Arc::new(Tokens::new(model)?);
         let mut factory = ParserFactory::new_simple(&tokens).map_err(GrammarError::new)?;
         // Its log and its long errors quote the reply.
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        // Each optional property that could come next takes a few items.
+        limits.max_items_in_row = 50_000;
+        limits.step_max_items = 500_000;
         Ok(GrammarCompiler(factory))
     }
 
@@ -86,7 +98,7 @@ impl Grammar {
             Some(token) => self.matcher.tok_env().map(|t| t.tok_trie().singleton_token_set(token)),
             None => self.matcher.compute_mask(),
         }
-        .map_err(|error| ChoiceError::Grammar(error.to_string()))
+        .map_err(|error| ChoiceError::Grammar(reword(error)))
     }
 
     pub(super) fn accept(&mut self, token: TokenId) -> Result<(), ChoiceError> {
@@ -94,7 +106,7 @@ impl Grammar {
         if self.matcher.is_stopped() {
             return Ok(());
         }
-        self.matcher.consume_token(token).map_err(|error| ChoiceError::Grammar(error.to_string()))
+        self.matcher.consume_token(token).map_err(|error| ChoiceError::Grammar(reword(error)))
     }
 }
 

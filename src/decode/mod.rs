@@ -6,8 +6,8 @@ mod sampler;
 mod text;
 
 pub use grammar::{Grammar, GrammarCompiler, GrammarError, GrammarSource};
-pub(crate) use sampler::{Choice, Sampler};
-pub use sampler::{Draw, Logprobs, Penalties, Sampling, Scored};
+pub(crate) use sampler::Sampler;
+pub use sampler::{Choice, Draw, Logprobs, Penalties, Sampling, Scored};
 pub(crate) use text::ReplyText;
 pub use text::Stops;
 

@@ -97,8 +97,8 @@ pub struct Scored {
     pub logprob: f32,
 }
 
-/// The next token of a reply.
-#[derive(Debug, PartialEq)]
+/// A token, and the likeliest ones for its place.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Choice {
     pub token: TokenId,
     pub logprob: Option<f32>,
@@ -156,12 +156,25 @@ impl Sampler {
         };
         self.accept(token)?;
         Ok(match (self.logprobs, own) {
-            (Logprobs::Model { top }, Some(own)) => {
-                Choice::scored(token, &mut Distribution::new(self.isa, &own, 1.0)?, top)
-            }
+            (_, Some(own)) => self.score(&own, token)?,
             (Logprobs::Filtered { top }, _) => Choice::scored(token, &mut distribution, top),
             _ => Choice { token, logprob: None, top: Vec::new() },
         })
+    }
+
+    /// What the model makes of a token that is given.
+    pub fn score(&self, logits: &[f32], token: TokenId) -> Result<Choice, ChoiceError> {
+        let top = match self.logprobs {
+            Logprobs::Model { top } => top,
+            _ => 0,
+        };
+        Ok(Choice::scored(token, &mut Distribution::new(self.isa, logits, 1.0)?, top))
+    }
+
+    /// A sampler that draws as this one would at `position`, to guess with another model's logits.
+    pub fn twin(&self, position: usize) -> Sampler {
+        let sampling = Sampling { draw: self.sampling.draw, ..Sampling::default() };
+        Sampler { position, ..Sampler::new(sampling, Logprobs::None, None, &[]) }
     }
 
     /// The next token, if the grammar settles it and reporting it takes no logits.

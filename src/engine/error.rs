@@ -44,6 +44,8 @@ pub enum Invalid {
     TotalLength { limit: usize, prompt: usize, reply: usize },
     #[error("token id {id} is not in the vocabulary, which has {size} tokens")]
     UnknownToken { id: TokenId, size: usize },
+    #[error("no adapter named {0:?} is loaded")]
+    UnknownAdapter(String),
     #[error("tokenizer error: {0}")]
     Tokenizer(String),
     #[error("grammar is not valid: {what} is over the limit of {limit}")]

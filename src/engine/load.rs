@@ -16,6 +16,8 @@ pub struct Options {
     pub kernels: Kernels,
     /// A small model with the same vocabulary, whose guesses this one checks.
     pub draft_gguf: Option<PathBuf>,
+    /// LoRA adapters: the name that requests know each by, and its GGUF file.
+    pub adapters: Vec<(String, PathBuf)>,
     pub wishes: Wishes,
     pub batching: Batching,
     pub limits: Limits,
@@ -57,6 +59,8 @@ pub struct Loaded {
     pub name: String,
     /// The commit of the hub repository that the weights are from.
     pub sha: Option<String>,
+    /// The names of the adapters.
+    pub adapters: Vec<String>,
     pub fit: Fit,
     pub limits: Limits,
     pub(super) batching: Batching,
@@ -71,10 +75,12 @@ pub struct Loaded {
 impl Loaded {
     /// Blocks while it reads the weights.
     pub fn open(located: Located, options: Options) -> Result<Loaded, LoadError> {
-        let Options { kernels, draft_gguf, wishes, batching, limits } = options;
-        let load = |path: &Path| Model::load(path, kernels).map(Arc::new);
-        let model = load(&located.gguf)?;
-        let draft = draft_gguf.as_deref().map(load).transpose()?;
+        let Options { kernels, draft_gguf, adapters, wishes, batching, limits } = options;
+        let mut model = Model::load(&located.gguf, kernels)?;
+        let (adapters, adapter_files): (Vec<_>, Vec<_>) = adapters.into_iter().unzip();
+        adapter_files.iter().try_for_each(|path| model.load_adapter(path))?;
+        let model = Arc::new(model);
+        let draft = draft_gguf.map(|path| Model::load(&path, kernels).map(Arc::new)).transpose()?;
         let fit = wishes.fit(Needs::of(&model, draft.as_deref()), Host::detect()?)?;
 
         let json = located.tokenizer_json.map(|path| {
@@ -105,7 +111,19 @@ impl Loaded {
             tracing::warn!("Chat requests will be refused: {cause}");
         }
         let (name, sha, grammars) = (located.name, located.sha, Grammars::new(model.clone()));
-        Ok(Loaded { name, sha, fit, limits, batching, model, draft, tokenizer, template, grammars })
+        Ok(Loaded {
+            name,
+            sha,
+            adapters,
+            fit,
+            limits,
+            batching,
+            model,
+            draft,
+            tokenizer,
+            template,
+            grammars,
+        })
     }
 }
 

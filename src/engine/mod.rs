@@ -14,8 +14,9 @@
 //! let prompt = Prompt::chat([Message::new("user", "Why is the sky blue?")]);
 //! let mut generation = engine.generate(GenerateRequest::new(prompt)).await?;
 //! while let Some(event) = generation.events.next().await {
-//!     let (Event::Token(token) | Event::End(token, _)) = event?;
-//!     print!("{}", token.text);
+//!     if let Event::Token(token) | Event::End(token, _) = event? {
+//!         print!("{}", token.text);
+//!     }
 //! }
 //! # Ok(())
 //! # }

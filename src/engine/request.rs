@@ -16,6 +16,10 @@ pub struct GenerateRequest {
     pub max_new_tokens: Option<usize>,
     pub sampling: Sampling,
     pub logprobs: Logprobs,
+    /// Whether the events begin with the prompt's log-probabilities.
+    pub score_prompt: bool,
+    /// The name of a loaded adapter.
+    pub adapter: Option<String>,
     pub stops: Stops,
     pub grammar: Option<GrammarSource>,
     pub cache_scope: CacheScope,
@@ -30,6 +34,8 @@ impl GenerateRequest {
             max_new_tokens: None,
             sampling: Sampling::default(),
             logprobs: Logprobs::None,
+            score_prompt: false,
+            adapter: None,
             stops: Stops::default(),
             grammar: None,
             cache_scope: CacheScope::default(),

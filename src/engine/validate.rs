@@ -34,6 +34,8 @@ impl Loaded {
 
         let request = Request {
             grammar: request.grammar.map(|source| self.grammars.compile(source)).transpose()?,
+            adapter: request.adapter.map(|name| self.adapter(name)).transpose()?,
+            score_prompt: request.score_prompt,
             permit: Some(permit),
             prompt,
             max_new_tokens,
@@ -71,6 +73,10 @@ impl Loaded {
             }
         };
         if tokens.is_empty() { Err(Invalid::EmptyPrompt.into()) } else { Ok((tokens, characters)) }
+    }
+
+    fn adapter(&self, name: String) -> Result<usize, Invalid> {
+        self.adapters.iter().position(|loaded| *loaded == name).ok_or(Invalid::UnknownAdapter(name))
     }
 
     fn check_limits(&self, stops: &Stops, logprobs: Logprobs) -> Result<(), Invalid> {

@@ -84,6 +84,14 @@ impl Context {
         self.options
     }
 
+    /// Chooses the adapter for the steps to come. A change costs some milliseconds.
+    pub fn use_adapter(&mut self, adapter: Option<usize>) {
+        let mut adapters: Vec<_> = adapter.iter().map(|&index| self.model.adapter(index)).collect();
+        let (list, count) = (adapters.as_mut_ptr(), adapters.len());
+        // SAFETY: there is a scale for each adapter, and the adapters live in the model.
+        unsafe { sys::llama_set_adapters_lora(self.raw.as_ptr(), list, count, &mut 1.0) };
+    }
+
     /// Computes `rows`. After an error, some of them may still be in the pool.
     pub fn decode(&mut self, rows: &[Row]) -> Result<(), DecodeError> {
         assert!(rows.len() <= self.options.rows, "{} rows are too many", rows.len());

@@ -33,6 +33,8 @@ impl Log {
                 tracing::error!(target: "llama.cpp", "{line}");
                 self.first_error.get_or_insert_with(|| line.to_owned());
             }
+            // It takes the whole pool for one sequence's, and compares that with the model's context.
+            sys::GGML_LOG_LEVEL_WARN if line.contains("n_ctx_seq") => {}
             sys::GGML_LOG_LEVEL_WARN => tracing::warn!(target: "llama.cpp", "{line}"),
             sys::GGML_LOG_LEVEL_INFO => tracing::debug!(target: "llama.cpp", "{line}"),
             _ => tracing::trace!(target: "llama.cpp", "{line}"),

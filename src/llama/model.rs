@@ -43,6 +43,8 @@ pub struct Model {
     raw: NonNull<sys::llama_model>,
     vocab: Vocab,
     isa: Option<Isa>,
+    /// Freed with the model.
+    adapters: Vec<NonNull<sys::llama_adapter_lora>>,
     /// Dropped after `raw`, which points to it.
     _device: Option<DeviceBox>,
 }
@@ -92,7 +94,27 @@ impl Model {
         let raw = raw.map_err(failed)?;
         // SAFETY: the vocabulary lives as long as the model, and is only ever lent out by it.
         let vocab = unsafe { Vocab::new(sys::llama_model_get_vocab(raw.as_ptr())) };
-        Ok(Model { raw, vocab, isa, _device: device })
+        Ok(Model { raw, vocab, isa, adapters: Vec::new(), _device: device })
+    }
+
+    /// Loads a LoRA adapter from a GGUF file. Adapters are numbered from 0, as they are loaded.
+    pub fn load_adapter(&mut self, path: &Path) -> Result<(), Error> {
+        let failed = |cause| Error::Load { path: path.to_owned(), cause };
+        let c_path = super::c_path(path).map_err(failed)?;
+        // SAFETY: `&mut self` means that no context uses the model yet.
+        let load =
+            || NonNull::new(unsafe { sys::llama_adapter_lora_init(self.raw(), c_path.as_ptr()) });
+        let adapter = log::explained(load).map_err(failed)?;
+        self.adapters.push(adapter);
+        Ok(())
+    }
+
+    pub fn adapter_count(&self) -> usize {
+        self.adapters.len()
+    }
+
+    pub(super) fn adapter(&self, index: usize) -> *mut sys::llama_adapter_lora {
+        self.adapters[index].as_ptr()
     }
 
     pub fn vocab(&self) -> &Vocab {

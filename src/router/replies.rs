@@ -89,6 +89,7 @@ impl Replies {
         let mut ended = Vec::new();
         while let Some(event) = poll_fn(|cx| self.poll_next(cx)).await {
             match event? {
+                (_, Event::Prompt(_)) => {}
                 (index, Event::Token(token)) => tokens[index].push(token),
                 (index, Event::End(token, summary)) => {
                     tokens[index].push(token);

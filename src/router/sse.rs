@@ -65,6 +65,7 @@ pub fn respond(mut replies: Replies, mut encoder: impl Encoder) -> Response {
     let writes = stream::poll_fn(move |cx| {
         while !ended && let Poll::Ready(next) = replies.poll_next(cx) {
             match next {
+                Some(Ok((_, Event::Prompt(_)))) => {}
                 Some(Ok((index, Event::Token(token)))) => {
                     encoder.token(&mut frames, index, &token, None)
                 }

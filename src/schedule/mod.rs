@@ -18,6 +18,11 @@ use std::ops::Range;
 /// Beside live streams a step takes at most this many prompt tokens, so that they keep flowing.
 pub const PROMPT_TOKENS_BESIDE_STREAMS: usize = 256;
 
+/// A sequence takes at most this many rows of logits from a step, since they are large.
+const MAX_OUTPUTS: usize = 64;
+/// A step has one adapter, and a change is slow. So each keeps its turn for this many steps.
+const TURN_STEPS: usize = 8;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
     /// Tokens in the KV pool.
@@ -38,6 +43,10 @@ pub struct Sequence<J> {
     /// A guess at what follows `tokens`, for the next step to check if it has room.
     pub draft: Vec<TokenId>,
     pub job: J,
+    /// All sequences of one scope must have the same.
+    pub adapter: Option<usize>,
+    /// The first position whose logits the job still needs: the last, unless it scores its prompt.
+    pub first_output: usize,
     prompt_length: usize,
     scope: Scope,
     cached: Option<usize>,
@@ -46,7 +55,16 @@ pub struct Sequence<J> {
 impl<J> Sequence<J> {
     pub fn new(prompt: Vec<TokenId>, scope: Scope, job: J) -> Sequence<J> {
         let prompt_length = prompt.len();
-        Sequence { tokens: prompt, draft: Vec::new(), job, prompt_length, scope, cached: None }
+        Sequence {
+            tokens: prompt,
+            draft: Vec::new(),
+            job,
+            adapter: None,
+            first_output: prompt_length - 1,
+            prompt_length,
+            scope,
+            cached: None,
+        }
     }
 
     /// How much of the prompt came from the cache.
@@ -58,9 +76,9 @@ impl<J> Sequence<J> {
         self.tokens.len() > self.prompt_length
     }
 
-    /// What a cache may cover. The last token is computed in any case, for its logits.
+    /// What a cache may cover. It has no logits.
     fn reusable(&self) -> &[TokenId] {
-        &self.tokens[..(self.tokens.len() - 1) / BLOCK * BLOCK]
+        &self.tokens[..self.first_output / BLOCK * BLOCK]
     }
 }
 
@@ -85,13 +103,15 @@ pub struct Scheduler<J> {
     waiting: VecDeque<Sequence<J>>,
     /// Oldest first.
     running: Vec<Running<J>>,
+    /// The adapter whose turn it is, and the steps that it has had.
+    turn: (Option<usize>, usize),
 }
 
 impl<J> Scheduler<J> {
     pub fn new(capacity: Capacity) -> Scheduler<J> {
         assert!(capacity.running < capacity.slots && capacity.running <= capacity.rows);
         let pool = Pool::new(capacity.cells, capacity.slots, capacity.rewinds);
-        Scheduler { capacity, pool, waiting: VecDeque::new(), running: Vec::new() }
+        Scheduler { capacity, pool, waiting: VecDeque::new(), running: Vec::new(), turn: (None, 0) }
     }
 
     /// Queues a sequence, which must never grow past the pool's size.
@@ -133,6 +153,7 @@ impl<J> Scheduler<J> {
     pub fn plan(&mut self, memory: &mut impl Memory) -> Vec<Chunk> {
         self.grow_running(memory);
         self.admit(memory);
+        self.pass_turn();
         let counts = self.share_budget();
         let mut spare = self.capacity.rows - counts.iter().sum::<usize>();
 
@@ -145,10 +166,15 @@ impl<J> Scheduler<J> {
             spare -= sequence.draft.len();
             if count > 0 {
                 let positions = start..start + count + sequence.draft.len();
-                chunks.push(Chunk { slot: *slot, positions, first_output: length - 1 });
+                chunks.push(Chunk { slot: *slot, positions, first_output: sequence.first_output });
             }
         }
         chunks
+    }
+
+    /// The adapter of the step that was last planned.
+    pub fn adapter(&self) -> Option<usize> {
+        self.turn.0
     }
 
     /// The running sequence in a slot.
@@ -162,12 +188,16 @@ impl<J> Scheduler<J> {
         let index = self.index(chunk.slot);
         let sequence = &mut self.running[index].sequence;
         let draft = std::mem::take(&mut sequence.draft);
-        let accepted = common_prefix(&draft, &sequence.tokens[chunk.first_output + 1..]);
+        let accepted = common_prefix(&draft, &sequence.tokens[chunk.positions.end - draft.len()..]);
         let end = chunk.positions.end - (draft.len() - accepted);
         if end < chunk.positions.end {
             memory.truncate(chunk.slot, end);
         }
         self.pool.extend(chunk.slot, &sequence.tokens[chunk.positions.start..end]);
+        if end > chunk.first_output {
+            sequence.first_output =
+                if sequence.is_streaming() { sequence.tokens.len() - 1 } else { end };
+        }
         if !self.capacity.rewinds && !sequence.is_streaming() && end == sequence.reusable().len() {
             self.pool.snapshot(chunk.slot, memory);
         }
@@ -229,6 +259,17 @@ impl<J> Scheduler<J> {
         }
     }
 
+    fn pass_turn(&mut self) {
+        let (current, steps) = self.turn;
+        let adapters = self.running.iter().map(|running| running.sequence.adapter);
+        if steps < TURN_STEPS && adapters.clone().any(|adapter| adapter == current) {
+            self.turn.1 += 1;
+        } else {
+            let next = adapters.min_by_key(|&adapter| (adapter <= current, adapter));
+            self.turn = (next.flatten(), 1);
+        }
+    }
+
     /// The longest prefix of `sequence` that a running one is about to leave in the cache.
     fn soon_cached(&self, sequence: &Sequence<J>) -> usize {
         let prefixes = self.running.iter().filter_map(|running| {
@@ -256,7 +297,7 @@ impl<J> Scheduler<J> {
 
         // Half goes to the oldest, so that none starves; the rest to the shortest first, so that
         // a long prompt holds up no one.
-        let mut order: Vec<usize> = (0..counts.len()).filter(|&i| counts[i] == 0).collect();
+        let mut order: Vec<usize> = (0..counts.len()).filter(|&i| counts[i] < wanted[i]).collect();
         let oldest = order.first().map(|&oldest| (oldest, budget / 2));
         order.sort_by_key(|&i| wanted[i]);
         for (i, most) in oldest.into_iter().chain(order.into_iter().map(|i| (i, usize::MAX))) {
@@ -267,12 +308,16 @@ impl<J> Scheduler<J> {
         counts
     }
 
-    /// What a sequence could compute in one go. A running state pauses where it is to be cached.
-    fn next_stretch(&self, running: &Running<J>) -> usize {
-        let computed = self.pool.tokens(running.slot).len();
-        match running.sequence.reusable().len().saturating_sub(computed) {
-            rest if rest > 0 && !self.capacity.rewinds && !running.sequence.is_streaming() => rest,
-            _ => self.pending(running),
+    /// What a sequence could compute in this step.
+    fn next_stretch(&self, Running { slot, sequence }: &Running<J>) -> usize {
+        let (computed, cached_part) = (self.pool.tokens(*slot).len(), sequence.reusable().len());
+        if sequence.adapter != self.adapter() {
+            0
+        } else if !self.capacity.rewinds && !sequence.is_streaming() && computed < cached_part {
+            // A running state pauses where it is to be cached.
+            cached_part - computed
+        } else {
+            sequence.tokens.len().min(sequence.first_output + MAX_OUTPUTS) - computed
         }
     }
 }

@@ -1,35 +1,14 @@
 //! Guesses from a sequence's own text: what followed its last few tokens the time before.
 
+use super::record::Record;
 use crate::TokenId;
 
 /// Matches of this length or more are trusted alike.
 const LONGEST_MATCH: usize = 8;
 /// How often a match of each length, from 1 up, goes on for another token in ordinary text.
 const PRIOR_ODDS: [f32; LONGEST_MATCH] = [0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85];
-/// The prior counts as this many observations.
-const PRIOR_WEIGHT: f32 = 4.0;
-/// What is left of an observation after each later one.
-const MEMORY: f32 = 0.97;
 /// How far back a match is looked for.
 const HORIZON: usize = 16_384;
-
-/// A decaying record of how often guesses were right.
-#[derive(Clone, Copy, Default)]
-pub struct Record {
-    right: f32,
-    all: f32,
-}
-
-impl Record {
-    pub fn note(&mut self, right: bool) {
-        self.right = self.right * MEMORY + f32::from(u8::from(right));
-        self.all = self.all * MEMORY + 1.0;
-    }
-
-    pub fn odds(self, prior: f32) -> f32 {
-        (self.right + prior * PRIOR_WEIGHT) / (self.all + PRIOR_WEIGHT)
-    }
-}
 
 /// An earlier place where the text read as it does now.
 #[derive(Clone, Copy)]
@@ -42,13 +21,13 @@ struct Match {
 /// One sequence's guesses. It scores them whether or not a step checked them, so it learns for
 /// free that a reply has begun to copy, or has stopped.
 #[derive(Default)]
-pub struct Guesser {
+pub struct Lookup {
     records: [Record; LONGEST_MATCH],
     /// The last match, and the sequence's length then.
     last: Option<(Match, usize)>,
 }
 
-impl Guesser {
+impl Lookup {
     /// Likely next tokens, each with the odds that it and all before it are right.
     pub fn guess(&mut self, tokens: &[TokenId]) -> impl Iterator<Item = (TokenId, f32)> {
         let found = self.follow(tokens).into_iter().chain(search(tokens)).rev();
@@ -98,13 +77,13 @@ fn search(tokens: &[TokenId]) -> Option<Match> {
 mod tests {
     use super::*;
 
-    fn guesses(guesser: &mut Guesser, tokens: &[TokenId]) -> (Vec<TokenId>, Vec<f32>) {
-        guesser.guess(tokens).take(4).unzip()
+    fn guesses(lookup: &mut Lookup, tokens: &[TokenId]) -> (Vec<TokenId>, Vec<f32>) {
+        lookup.guess(tokens).take(4).unzip()
     }
 
     #[test]
     fn continues_the_longest_match() {
-        let guess = |tokens| guesses(&mut Guesser::default(), tokens).0;
+        let guess = |tokens| guesses(&mut Lookup::default(), tokens).0;
         assert_eq!(guess(&[1, 2, 3, 4, 5, 9, 2, 7, 1, 2]), [3, 4, 5, 9]);
         assert_eq!(guess(&[7, 1, 2, 1, 2]), [1, 2, 1, 2]);
         assert!(guess(&[1, 2, 3]).is_empty());
@@ -113,8 +92,8 @@ mod tests {
     #[test]
     fn confidence_follows_the_record() {
         let last_odds = |tokens: Vec<TokenId>| {
-            let mut guesser = Guesser::default();
-            (1..=tokens.len()).map(|end| guesses(&mut guesser, &tokens[..end]).1).last().unwrap()
+            let mut lookup = Lookup::default();
+            (1..=tokens.len()).map(|end| guesses(&mut lookup, &tokens[..end]).1).last().unwrap()
         };
         let copying = last_odds((0..60).chain(0..50).collect());
         let misleading = last_odds((10..60).flat_map(|fresh| [fresh, 1, 2]).collect());

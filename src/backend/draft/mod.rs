@@ -4,31 +4,87 @@
 //! is checked if its odds of saving a step outweigh what its row costs.
 
 mod lookup;
-
-pub use lookup::Guesser;
+mod model;
+mod record;
 
 use super::StartError;
 use super::job::Job;
 use crate::llama::{Context, Model};
 use crate::schedule::Scheduler;
+use lookup::Lookup;
+use model::{Agreement, DraftModel};
 use std::sync::Arc;
 
 const MAX_DRAFT: usize = 24;
 
-pub struct Drafter;
+/// What has been learnt about guessing one sequence.
+#[derive(Default)]
+pub struct Guesses {
+    lookup: Lookup,
+    agreement: Agreement,
+}
+
+pub struct Drafter {
+    model: Option<DraftModel>,
+    /// The rows whose arithmetic takes as long as reading the weights does.
+    balance: f32,
+}
 
 impl Drafter {
-    pub fn new(_served: &Context, _model: Option<Arc<Model>>) -> Result<Drafter, StartError> {
-        Ok(Drafter)
+    pub fn new(served: &Context, model: Option<Arc<Model>>) -> Result<Drafter, StartError> {
+        let model = model.map(|model| DraftModel::new(model, served)).transpose()?;
+        let balance = match served.model().isa().map(|isa| isa.name()) {
+            Some("avx512") => 10.0,
+            Some(_) => 4.0,
+            None => 2.0,
+        };
+        Ok(Drafter { model, balance })
+    }
+
+    /// The time of a step, in units of reading the weights. The two bounds overlap, but not fully.
+    fn step_cost(&self, rows: usize) -> f32 {
+        (rows as f32 / self.balance).hypot(1.0)
     }
 
     pub fn propose(&mut self, scheduler: &mut Scheduler<Job>) {
-        let least_odds = (scheduler.backlog() as f32 * 0.1).clamp(0.15, 0.9);
-        for (_, sequence) in scheduler.draftable() {
+        let backlog = scheduler.backlog();
+        let mut sequences: Vec<_> = scheduler.draftable().collect();
+
+        let mut guesses = Vec::new();
+        for (index, (_, sequence)) in sequences.iter_mut().enumerate() {
             let most = MAX_DRAFT.min(sequence.job.tokens_left() - 1);
-            let guesses = sequence.job.guesser.guess(&sequence.tokens).take(most);
-            let likely = guesses.take_while(|&(_, odds)| odds > least_odds);
-            sequence.draft = likely.map(|(token, _)| token).collect();
+            let found = sequence.job.guesses.lookup.guess(&sequence.tokens).take(most);
+            guesses.extend(found.map(|(token, odds)| (odds, index, token)));
+            sequence.draft.clear();
+        }
+        // Likeliest first, while each raises the tokens that the step gives for its time.
+        guesses.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let (mut rows, mut gain) = (backlog, backlog as f32);
+        for (odds, index, token) in guesses {
+            if (gain + odds) / self.step_cost(rows + 1) <= MARGIN * gain / self.step_cost(rows) {
+                break;
+            }
+            sequences[index].1.draft.push(token);
+            (rows, gain) = (rows + 1, gain + odds);
+        }
+
+        let (step, row) =
+            (self.step_cost(rows), self.step_cost(rows + 2) - self.step_cost(rows + 1));
+        let Some(model) = &mut self.model else { return };
+        model.retain(|slot| sequences.iter().any(|&(running, _)| running == slot));
+        // What a guess must be worth, in tokens, to pay for its step of the small model and its row.
+        let price = (model.cost + row) * gain / step;
+        for (slot, sequence) in sequences {
+            let (job, tokens) = (&mut sequence.job, &sequence.tokens);
+            let odds = job.guesses.agreement.odds(tokens);
+            let most = MAX_DRAFT.min(job.tokens_left() - 1) as i32;
+            let count = (1..=most).take_while(|&count| odds.powi(count) > price).count();
+            if count > sequence.draft.len() {
+                sequence.draft = model.guess(slot, tokens, job.sampler.twin(tokens.len()), count);
+                job.guesses.agreement.expect(tokens.len(), &sequence.draft);
+            }
         }
     }
 }
+
+const MARGIN: f32 = 1.005;

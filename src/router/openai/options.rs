@@ -109,6 +109,8 @@ impl Options {
         };
         let grammar = self.response_format.map_or(Ok(None), Format::grammar)?;
         let request = |(prompt, draw)| GenerateRequest {
+            score_prompt: false,
+            adapter: None,
             prompt,
             truncate: None,
             max_new_tokens: self.max_completion_tokens.or(self.max_tokens),

@@ -84,6 +84,8 @@ impl Call {
             ..Penalties::default()
         };
         let request = GenerateRequest {
+            score_prompt: false,
+            adapter: None,
             prompt: Prompt::Text(inputs),
             truncate: parameters.truncate,
             max_new_tokens: parameters.max_new_tokens,
