@@ -3,6 +3,7 @@
 use super::failure::{Cause, Failure};
 use super::metrics;
 use crate::backend::{Event, EventStream, Summary, Token};
+use crate::decode::Choice;
 use crate::engine::{Engine, GenerateRequest};
 use axum::http::{HeaderMap, HeaderValue};
 use futures_util::StreamExt;
@@ -21,6 +22,9 @@ pub struct Replies {
 
 /// A reply that is complete.
 pub struct Reply {
+    /// Empty, unless the request had its prompt scored.
+    #[allow(dead_code)]
+    pub prompt: Vec<Choice>,
     pub tokens: Vec<Token>,
     pub summary: Summary,
 }
@@ -85,11 +89,12 @@ impl Replies {
 
     /// Waits for every reply, and returns them in the order of their prompts, with TGI's headers.
     pub async fn finish(mut self) -> Result<(HeaderMap, Vec<Reply>), Failure> {
+        let mut prompts = vec![Vec::new(); self.unfinished.len()];
         let mut tokens = vec![Vec::new(); self.unfinished.len()];
         let mut ended = Vec::new();
         while let Some(event) = poll_fn(|cx| self.poll_next(cx)).await {
             match event? {
-                (_, Event::Prompt(_)) => {}
+                (index, Event::Prompt(scores)) => prompts[index] = scores,
                 (index, Event::Token(token)) => tokens[index].push(token),
                 (index, Event::End(token, summary)) => {
                     tokens[index].push(token);
@@ -121,8 +126,9 @@ impl Replies {
         headers.insert("x-compute-time", seconds.parse().expect("a number is a valid header"));
 
         ended.sort_by_key(|&(index, ..)| index);
-        let replies = tokens.into_iter().zip(ended);
-        Ok((headers, replies.map(|(tokens, (_, summary, _))| Reply { tokens, summary }).collect()))
+        let replies = prompts.into_iter().zip(tokens).zip(ended);
+        let reply = |((prompt, tokens), (_, summary, _))| Reply { prompt, tokens, summary };
+        Ok((headers, replies.map(reply).collect()))
     }
 
     /// The headers that are known before the first token.

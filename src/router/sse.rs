@@ -3,6 +3,7 @@
 use super::failure::Failure;
 use super::replies::Replies;
 use crate::backend::{Event, Summary, Token};
+use crate::decode::Choice;
 use axum::body::{Body, Bytes};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
@@ -17,6 +18,9 @@ const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 /// How a dialect spells a stream.
 pub trait Encoder: Send + 'static {
+    /// Comes before the first token of a request that has its prompt scored.
+    fn prompt(&mut self, _frames: &mut Frames, _index: usize, _scores: Vec<Choice>) {}
+
     /// `index` is that of the prompt. Its last token comes with a summary.
     fn token(
         &mut self,
@@ -65,7 +69,9 @@ pub fn respond(mut replies: Replies, mut encoder: impl Encoder) -> Response {
     let writes = stream::poll_fn(move |cx| {
         while !ended && let Poll::Ready(next) = replies.poll_next(cx) {
             match next {
-                Some(Ok((_, Event::Prompt(_)))) => {}
+                Some(Ok((index, Event::Prompt(scores)))) => {
+                    encoder.prompt(&mut frames, index, scores)
+                }
                 Some(Ok((index, Event::Token(token)))) => {
                     encoder.token(&mut frames, index, &token, None)
                 }

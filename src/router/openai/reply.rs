@@ -106,7 +106,7 @@ impl<E: Endpoint> Writer<E> {
         replies.iter().for_each(|reply| self.usage.add(&reply.summary));
         let texts: Vec<_> = replies.iter().map(Reply::text).collect();
         let choices = replies.iter().zip(&texts).enumerate().map(|(index, (reply, text))| {
-            let Reply { tokens, summary } = reply;
+            let Reply { tokens, summary, .. } = reply;
             self.choice(
                 index,
                 Piece { tokens, offset: 0, part: Part::Whole, text, summary: Some(summary) },
