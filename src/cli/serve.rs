@@ -5,9 +5,10 @@ use crate::engine::{self, Engine, Limits, Loaded};
 use crate::llama::Kernels;
 use crate::model::fit::Wishes;
 use crate::model::{Quantization, Source, check_gguf};
-use crate::router::{self, Metrics};
+use crate::router::{self, ApiKey, Metrics};
 use anyhow::{Result, anyhow, bail};
-use clap::builder::BoolishValueParser;
+use axum::http::HeaderValue;
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, TypedValueParser};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::{NonZeroU8, NonZeroUsize};
@@ -47,6 +48,13 @@ pub struct Args {
     /// The port to listen on; 0 is any free one
     #[arg(long, short, env, default_value_t = 3000, help_heading = "Network")]
     port: u16,
+    /// The key that every POST must show, as a bearer token or in x-api-key
+    #[arg(long, env, value_name = "KEY", hide_env_values = true, help_heading = "Network")]
+    #[arg(value_parser = NonEmptyStringValueParser::new().map(ApiKey::new))]
+    api_key: Option<ApiKey>,
+    /// An origin whose pages may call, or *
+    #[arg(long, env, value_name = "ORIGIN", value_delimiter = ',', help_heading = "Network")]
+    cors_allow_origin: Vec<HeaderValue>,
 
     #[command(flatten, next_help_heading = "Limits")]
     limits: LimitArgs,
@@ -167,7 +175,12 @@ async fn load(args: Args) -> Result<axum::Router> {
     let loaded = task::spawn_blocking(|| Loaded::open(located, options)).await??;
     let metrics = Metrics::install(loaded.fit)?;
     let LimitArgs { payload_limit, max_client_batch_size, .. } = limits;
-    let options = router::Options { payload_limit, max_client_batch_size };
+    let options = router::Options {
+        payload_limit,
+        max_client_batch_size,
+        api_key: args.api_key,
+        cors_origins: args.cors_allow_origin,
+    };
     Ok(router::routes(Engine::start(loaded).await?, metrics, options))
 }
 

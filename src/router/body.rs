@@ -1,11 +1,12 @@
 //! Reads a call's JSON, with errors that name the field.
 
+use super::access::credentials;
 use super::failure::Failure;
 use crate::backend::CacheScope;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
-use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
+use axum::http::header::CONTENT_TYPE;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -14,17 +15,17 @@ const MAX_DEPTH: usize = 127;
 
 pub struct Body {
     pub json: Value,
-    /// Shared only by callers with the same `Authorization` header and `cache_salt`.
+    /// Shared only by callers with the same key and `cache_salt`.
     pub cache_scope: CacheScope,
 }
 
 impl Body {
     pub async fn read(request: Request) -> Result<Body, Failure> {
         let headers = request.headers();
-        let header = |name| headers.get(name).map_or(&[][..], |value| value.as_bytes());
-        let caller = CacheScope::default().narrowed(header(AUTHORIZATION));
+        let caller = credentials(headers).fold(CacheScope::default(), CacheScope::narrowed);
+        let content_type = headers.get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
         // A page of another site can send other types without the browser asking us first.
-        if !header(CONTENT_TYPE).to_ascii_lowercase().starts_with(b"application/json") {
+        if !content_type.to_ascii_lowercase().starts_with(b"application/json") {
             let message = "Expected request with `Content-Type: application/json`";
             return Err(Failure::Body(StatusCode::UNSUPPORTED_MEDIA_TYPE, message.into()));
         }

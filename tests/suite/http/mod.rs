@@ -1,5 +1,6 @@
 //! The binary, as its clients and operators meet it.
 
+mod access;
 mod grammars;
 mod openai;
 mod operations;

@@ -83,6 +83,14 @@ impl Server {
         request.send(body).unwrap()
     }
 
+    /// What a browser asks before a page of `origin` may post with a key.
+    pub fn preflight(&self, path: &str, origin: &str) -> Answer {
+        let request = self.agent.options(format!("http://{}{path}", self.address));
+        let request = request.header("access-control-request-headers", "authorization");
+        let request = request.header("access-control-request-method", "POST");
+        request.header("origin", origin).call().unwrap().into()
+    }
+
     pub fn metric(&self, series: &str) -> Option<f64> {
         let metrics = self.get("/metrics").text;
         metrics.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
