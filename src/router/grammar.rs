@@ -5,7 +5,7 @@ use crate::decode::GrammarSource;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", expecting = "an object with a `type`")]
 pub enum Format {
     Text,
@@ -23,7 +23,7 @@ pub enum Format {
     },
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(expecting = "an object with a `schema`")]
 pub struct Named {
     schema: Value,

@@ -23,7 +23,6 @@ pub struct Replies {
 /// A reply that is complete.
 pub struct Reply {
     /// Empty, unless the request had its prompt scored.
-    #[allow(dead_code)]
     pub prompt: Vec<Choice>,
     pub tokens: Vec<Token>,
     pub summary: Summary,

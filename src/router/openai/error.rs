@@ -10,12 +10,21 @@ pub struct Error(Failure);
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Error {
-        Error(match failure {
-            Failure::Engine(engine::Error::Invalid(Invalid::Range {
-                name: "max_new_tokens",
-                rule,
-            })) => Failure::invalid(Invalid::Range { name: "max_tokens", rule }),
-            other => other,
+        let Failure::Engine(engine::Error::Invalid(invalid)) = &failure else {
+            return Error(failure);
+        };
+        // The engine does not know this dialect's names.
+        Error(match invalid {
+            Invalid::Range { name: "max_new_tokens", rule } => {
+                Failure::invalid(Invalid::Range { name: "max_tokens", rule })
+            }
+            Invalid::TopTokens { .. } => {
+                Failure::invalid(format!("in `logprobs` or `top_logprobs`, {invalid}"))
+            }
+            Invalid::UnknownToken { .. } => {
+                Failure::invalid(format!("in `prompt` or `logit_bias`, {invalid}"))
+            }
+            _ => failure,
         })
     }
 }

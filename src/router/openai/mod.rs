@@ -55,14 +55,10 @@ async fn respond<E: Endpoint>(app: State, call: Request) -> Result<Response, Err
     let read = async {
         let Body { json, cache_scope } = Body::read(call).await?;
         let (prompts, logprobs) = E::read(&json)?;
-        let (limit, given) = (app.options.max_client_batch_size, prompts.len());
-        if given > limit {
-            let cause = format!("`prompt` may hold up to {limit} prompts. Given: {given}");
-            return Err(Failure::Invalid(cause));
-        }
-        let options = Options::read(&json)?;
-        let writer = Writer::<E>::new(app.engine.clone(), &options, given);
-        Ok((options.stream, writer, options.requests(prompts, logprobs, cache_scope)?))
+        let (options, loaded) = (Options::read(&json)?, app.engine.loaded());
+        options.check_count(prompts.len(), app.options.max_client_batch_size, loaded)?;
+        let requests = options.requests(loaded, prompts, logprobs, cache_scope)?;
+        Ok((options.stream, Writer::<E>::new(app.engine.clone(), &options, &requests)?, requests))
     };
     let (streams, writer, requests) = read.await.map_err(refused)?;
     let replies = Replies::start(&app.engine, requests).await?;
@@ -70,5 +66,5 @@ async fn respond<E: Endpoint>(app: State, call: Request) -> Result<Response, Err
         return Ok(sse::respond(replies, writer));
     }
     let (headers, replies) = replies.finish().await?;
-    Ok((headers, writer.whole(&replies)).into_response())
+    Ok((headers, writer.whole(replies)).into_response())
 }

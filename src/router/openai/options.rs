@@ -3,18 +3,16 @@
 use crate::TokenId;
 use crate::backend::CacheScope;
 use crate::decode::{Draw, Logprobs, Penalties, Sampling, Stops};
-use crate::engine::{GenerateRequest, Prompt};
+use crate::engine::{GenerateRequest, Loaded, Prompt};
 use crate::router::body::{self, Unsupported};
 use crate::router::failure::Failure;
 use crate::router::grammar::Format;
 use serde::Deserialize;
 use serde_json::Value;
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 
 const UNSUPPORTED: &Unsupported = &[
-    ("n", &["1"]),
-    ("best_of", &["1"]),
-    ("echo", &[]),
     ("suffix", &[]),
     ("tools", &[]),
     ("tool_choice", &["none", "auto"]),
@@ -52,6 +50,9 @@ pub struct Options {
     pub model: Option<String>,
     pub stream: bool,
     pub stream_options: StreamOptions,
+    n: Option<NonZeroUsize>,
+    best_of: usize,
+    echo: bool,
     max_tokens: Option<usize>,
     max_completion_tokens: Option<usize>,
     seed: Option<i128>,
@@ -88,43 +89,76 @@ impl Options {
         body::parse(json)
     }
 
+    /// Replies to each prompt.
+    pub fn n(&self) -> usize {
+        self.n.map_or(1, NonZeroUsize::get)
+    }
+
+    pub fn max_tokens(&self) -> Option<usize> {
+        self.max_completion_tokens.or(self.max_tokens)
+    }
+
+    /// More replies than the engine ever admits at once are no overload that a retry could outlast.
+    pub fn check_count(
+        &self,
+        prompts: usize,
+        limit: usize,
+        loaded: &Loaded,
+    ) -> Result<(), Failure> {
+        let (limit, n) = (limit.min(loaded.limits.max_concurrent_requests.get()), self.n());
+        if prompts > limit {
+            Err(Failure::invalid(format!(
+                "`prompt` may hold up to {limit} prompts. Given: {prompts}"
+            )))
+        } else if prompts.saturating_mul(n) > limit {
+            Err(Failure::invalid(format!("`n` may be up to {}. Given: {n}", limit / prompts)))
+        } else if self.best_of > 1 && self.best_of != n {
+            Err(Failure::invalid("`best_of` is not supported, unless it equals `n`"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// `n` for the first prompt, then `n` for the next.
     pub fn requests(
-        self,
+        &self,
+        loaded: &Loaded,
         prompts: Vec<Prompt>,
         logprobs: Logprobs,
         cache_scope: CacheScope,
     ) -> Result<Vec<GenerateRequest>, Failure> {
-        let draws = prompts.iter().map(|_| self.draw()).collect::<Result<Vec<_>, _>>()?;
         let penalties = Penalties {
             repetition: self.repetition_penalty.unwrap_or(1.0),
             share: 0.0,
             frequency: self.frequency_penalty,
             presence: self.presence_penalty,
         };
-        let logit_bias = Vec::from_iter(self.logit_bias);
-        let strings = match self.stop {
+        let logit_bias = Vec::from_iter(self.logit_bias.clone());
+        let strings = match &self.stop {
             None => Vec::new(),
-            Some(Stop::One(stop)) => vec![stop],
-            Some(Stop::Many(stops)) => stops,
+            Some(Stop::One(stop)) => vec![stop.clone()],
+            Some(Stop::Many(stops)) => stops.clone(),
         };
-        let grammar = self.response_format.map_or(Ok(None), Format::grammar)?;
-        let request = |(prompt, draw)| GenerateRequest {
-            score_prompt: false,
-            adapter: None,
-            prompt,
+        let grammar = self.response_format.clone().map_or(Ok(None), Format::grammar)?;
+        let request = |prompt: &Prompt, draw| GenerateRequest {
+            score_prompt: self.echo,
+            adapter: self.model.clone().filter(|name| loaded.adapters.contains(name)),
+            prompt: prompt.clone(),
             truncate: None,
-            max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
+            // An echo may come alone, but the engine always makes a token.
+            max_new_tokens: self.max_tokens().map(|most| most.max(self.echo.into())),
             sampling: Sampling { draw, penalties, logit_bias: logit_bias.clone() },
             logprobs,
             stops: Stops { strings: strings.clone(), keep: false },
             grammar: grammar.clone(),
             cache_scope,
         };
-        Ok(prompts.into_iter().zip(draws).map(request).collect())
+        let choices = prompts.iter().flat_map(|prompt| (0..self.n()).map(move |k| (prompt, k)));
+        choices.map(|(prompt, choice)| Ok(request(prompt, self.draw(choice)?))).collect()
     }
 
     /// To the users of other servers, -1 means no `top_k` and no `seed`.
-    fn draw(&self) -> Result<Option<Draw>, Failure> {
+    fn draw(&self, choice: usize) -> Result<Option<Draw>, Failure> {
         let (temperature, top_p) = (self.temperature.unwrap_or(1.0), self.top_p.unwrap_or(1.0));
         for (name, holds, rule) in [
             ("temperature", temperature >= 0.0, ">= 0.0"),
@@ -137,7 +171,7 @@ impl Options {
         }
         let seed = self.seed.filter(|&seed| seed != -1);
         Ok((temperature > 0.0 && top_p > 0.0).then(|| Draw {
-            seed: seed.map_or_else(rand::random, |seed| seed as u64),
+            seed: seed.map_or_else(rand::random, |seed| (seed as u64).wrapping_add(choice as u64)),
             temperature,
             top_k: self.top_k.max(0) as usize,
             top_p,

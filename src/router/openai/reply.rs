@@ -1,10 +1,12 @@
 //! The envelope of a reply, whole or streamed.
 
+use super::completions::Echo;
 use super::error::Error;
 use super::options::Options;
 use super::{Endpoint, Part};
 use crate::backend::{FinishReason, Summary, Token};
-use crate::engine::Engine;
+use crate::decode::{self, Logprobs};
+use crate::engine::{Engine, GenerateRequest};
 use crate::router::failure::Failure;
 use crate::router::replies::Reply;
 use crate::router::sse::{Encoder, Frames};
@@ -12,7 +14,7 @@ use axum::Json;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use std::marker::PhantomData;
-use std::slice;
+use std::{mem, slice};
 
 const FINGERPRINT: &str = concat!(env!("CARGO_PKG_NAME"), "-", env!("CARGO_PKG_VERSION"));
 
@@ -28,11 +30,11 @@ struct Envelope<'a, Choice> {
 }
 
 #[derive(Serialize)]
-struct Choice<Text, Logprobs> {
+struct Choice<Text, Scores> {
     index: usize,
     #[serde(flatten)]
     text: Text,
-    logprobs: Option<Logprobs>,
+    logprobs: Option<Scores>,
     finish_reason: Option<&'static str>,
 }
 
@@ -50,11 +52,20 @@ struct PromptDetails {
 }
 
 impl Usage {
-    fn add(&mut self, summary: &Summary) {
-        self.prompt_tokens += summary.prompt_tokens;
-        self.completion_tokens += summary.generated_tokens;
-        self.total_tokens = self.prompt_tokens + self.completion_tokens;
-        self.prompt_tokens_details.cached_tokens += summary.cached_tokens;
+    /// A prompt counts once for its `n` replies, as the one that computed it for the others saw it.
+    fn of(summaries: &[Option<Summary>], n: usize) -> Usage {
+        let prompts = summaries.chunks(n);
+        let prompts =
+            prompts.filter_map(|same| same.iter().flatten().min_by_key(|s| s.cached_tokens));
+        let prompt_tokens = prompts.clone().map(|summary| summary.prompt_tokens).sum();
+        let cached_tokens = prompts.map(|summary| summary.cached_tokens).sum();
+        let completion_tokens = summaries.iter().flatten().map(|s| s.generated_tokens).sum();
+        Usage {
+            prompt_tokens,
+            completion_tokens,
+            total_tokens: prompt_tokens + completion_tokens,
+            prompt_tokens_details: PromptDetails { cached_tokens },
+        }
     }
 }
 
@@ -76,7 +87,12 @@ pub struct Writer<E> {
     model: String,
     streams: bool,
     include_usage: bool,
-    usage: Usage,
+    has_logprobs: bool,
+    n: usize,
+    /// One for each reply, or none.
+    echoes: Vec<Echo>,
+    /// Of each reply that has ended.
+    summaries: Vec<Option<Summary>>,
     /// TGI's client, which asks for the model `tgi`, needs the role in every chunk. OpenAI's would
     /// join them into one word.
     repeats_role: bool,
@@ -86,24 +102,38 @@ pub struct Writer<E> {
 }
 
 impl<E: Endpoint> Writer<E> {
-    pub fn new(engine: Engine, options: &Options, prompts: usize) -> Writer<E> {
+    pub fn new(
+        engine: Engine,
+        options: &Options,
+        requests: &[GenerateRequest],
+    ) -> Result<Writer<E>, Failure> {
         let model = options.model.as_ref().filter(|&name| name != "tgi");
-        Writer {
+        let echoed = requests.iter().filter(|request| request.score_prompt);
+        let echoes =
+            echoed.map(|request| Echo::new(&request.prompt, options.max_tokens() == Some(0)));
+        Ok(Writer {
             id: format!("{}-{:032x}", E::ID_PREFIX, rand::random::<u128>()),
             created: jiff::Timestamp::now().as_second(),
             model: model.unwrap_or(&engine.loaded().name).clone(),
             streams: options.stream,
             include_usage: options.stream_options.include_usage == Some(true),
-            usage: Usage::default(),
+            has_logprobs: requests[0].logprobs != Logprobs::None,
+            n: options.n(),
+            echoes: echoes.collect::<Result<_, _>>()?,
+            summaries: vec![None; requests.len()],
             repeats_role: options.model.as_deref() == Some("tgi"),
-            sent: vec![None; prompts],
+            sent: vec![None; requests.len()],
             endpoint: PhantomData,
             engine,
-        }
+        })
     }
 
-    pub fn whole(mut self, replies: &[Reply]) -> Response {
-        replies.iter().for_each(|reply| self.usage.add(&reply.summary));
+    pub fn whole(mut self, mut replies: Vec<Reply>) -> Response {
+        for (echo, Reply { prompt, tokens, summary }) in self.echoes.iter().zip(&mut replies) {
+            let prompt = echo.tokens(self.engine.vocab(), mem::take(prompt));
+            *tokens = [&prompt, echo.sequel(tokens, summary)].concat();
+        }
+        self.summaries = replies.iter().map(|reply| Some(reply.summary)).collect();
         let texts: Vec<_> = replies.iter().map(Reply::text).collect();
         let choices = replies.iter().zip(&texts).enumerate().map(|(index, (reply, text))| {
             let Reply { tokens, summary, .. } = reply;
@@ -112,14 +142,31 @@ impl<E: Endpoint> Writer<E> {
                 Piece { tokens, offset: 0, part: Part::Whole, text, summary: Some(summary) },
             )
         });
-        Json(self.envelope(&choices.collect::<Vec<_>>(), Some(self.usage))).into_response()
+        Json(self.envelope(&choices.collect::<Vec<_>>(), Some(self.usage()))).into_response()
+    }
+
+    fn chunk(&mut self, frames: &mut Frames, index: usize, tokens: &[Token]) {
+        let text: String = tokens.iter().map(|token| token.text.as_str()).collect();
+        let summary = self.summaries[index].as_ref();
+        if text.is_empty() && !self.has_logprobs && summary.is_none() {
+            return;
+        }
+        let part = Part::Chunk { names_role: self.repeats_role || self.sent[index].is_none() };
+        let offset = self.sent[index].unwrap_or(0);
+        self.sent[index] = Some(offset + text.chars().count());
+        let piece = Piece { tokens, offset, part, text: &text, summary };
+        frames.json(&self.envelope(&[self.choice(index, piece)], None));
+    }
+
+    fn usage(&self) -> Usage {
+        Usage::of(&self.summaries, self.n)
     }
 
     fn choice<'a>(&'a self, index: usize, piece: Piece<'a>) -> impl Serialize {
         Choice {
             index,
             text: E::text(piece.text, piece.part),
-            logprobs: piece.tokens[0].logprob.map(|_| E::logprobs(&self.engine, piece)),
+            logprobs: self.has_logprobs.then(|| E::logprobs(&self.engine, piece)),
             finish_reason: piece.summary.map(|summary| match summary.finish_reason {
                 FinishReason::Length => "length",
                 FinishReason::EndOfGeneration | FinishReason::StopString => "stop",
@@ -141,6 +188,10 @@ impl<E: Endpoint> Writer<E> {
 }
 
 impl<E: Endpoint> Encoder for Writer<E> {
+    fn prompt(&mut self, frames: &mut Frames, index: usize, scores: Vec<decode::Choice>) {
+        self.chunk(frames, index, &self.echoes[index].tokens(self.engine.vocab(), scores));
+    }
+
     fn token(
         &mut self,
         frames: &mut Frames,
@@ -148,23 +199,19 @@ impl<E: Endpoint> Encoder for Writer<E> {
         token: &Token,
         summary: Option<&Summary>,
     ) {
-        summary.into_iter().for_each(|summary| self.usage.add(summary));
-        if token.text.is_empty() && token.logprob.is_none() && summary.is_none() {
-            return;
-        }
-        let part = Part::Chunk { names_role: self.repeats_role || self.sent[index].is_none() };
-        let offset = self.sent[index].unwrap_or(0);
-        self.sent[index] = Some(offset + token.text.chars().count());
-        let piece =
-            Piece { tokens: slice::from_ref(token), offset, part, text: &token.text, summary };
-        frames.json(&self.envelope(&[self.choice(index, piece)], None));
+        self.summaries[index] = summary.copied();
+        let tokens = match (self.echoes.get(index), &mut self.summaries[index]) {
+            (Some(echo), Some(summary)) => echo.sequel(slice::from_ref(token), summary),
+            _ => slice::from_ref(token),
+        };
+        self.chunk(frames, index, tokens);
     }
 
     fn end(&mut self, frames: &mut Frames, failure: Option<Failure>) {
         if let Some(failure) = failure {
             frames.json(&Error::from(failure).json());
         } else if self.include_usage {
-            frames.json(&self.envelope::<()>(&[], Some(self.usage)));
+            frames.json(&self.envelope::<()>(&[], Some(self.usage())));
         }
         frames.raw("data: [DONE]\n\n");
     }

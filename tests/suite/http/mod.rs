@@ -1,6 +1,7 @@
 //! The binary, as its clients and operators meet it.
 
 mod access;
+mod completions;
 mod grammars;
 mod openai;
 mod operations;

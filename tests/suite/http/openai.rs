@@ -101,7 +101,9 @@ fn a_refusal_has_a_real_status_and_names_its_cause() {
     let image = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]);
     let called = json!([{"role": "assistant", "content": null, "tool_calls": [{"id": "1"}]}]);
     for (name, value, cause) in [
-        ("n", json!(2), "`n`"),
+        ("n", json!(0), "n: invalid value"),
+        ("n", json!(33), "`n` may be up to 32"),
+        ("echo", json!(true), "`echo`"),
         ("tools", json!([{"type": "function"}]), "`tools`"),
         ("tool_choice", json!("required"), "`tool_choice`"),
         ("messages", image, "`image_url`"),
@@ -113,7 +115,7 @@ fn a_refusal_has_a_real_status_and_names_its_cause() {
         ("max_tokens", json!(0), "`max_tokens`"),
         ("max_tokens", json!(99_999), "context_length_exceeded"),
         ("top_logprobs", json!(2), "`logprobs: true`"),
-        ("logit_bias", json!({"288": 1}), "token id 288"),
+        ("logit_bias", json!({"288": 1}), "`logit_bias`, token id 288"),
         ("stop", json!(1), "stop: expected a string"),
     ] {
         let answer = server.post(CHAT, &chat("Hi", json!({name: value, "stream": true})));
@@ -122,31 +124,6 @@ fn a_refusal_has_a_real_status_and_names_its_cause() {
     }
     let malformed = Answer::from(server.send(CHAT, &[JSON], "{"));
     assert!(malformed.status == 400 && malformed.json()["error"]["message"].is_string());
-    for (call, cause) in [
-        (json!({"prompt": "a", "echo": true}), "`echo`"),
-        (json!({"prompt": []}), "cannot be empty"),
-        (json!({"prompt": [999]}), "token id 999"),
-        (json!({"prompt": vec!["a"; 33]}), "up to 32 prompts"),
-    ] {
-        server.post(COMPLETIONS, &call).assert_refused(422, cause);
-    }
-}
-
-#[test]
-fn completions_keep_the_order_of_their_prompts() {
-    let server = Server::tiny(&[]);
-    let call = |prompt| json!({"prompt": prompt, "temperature": 0, "max_tokens": 4, "logprobs": 1});
-    let alone = |prompt| server.post(COMPLETIONS, &call(prompt)).ok()["choices"][0].take();
-    let both = call(json!(["long ".repeat(200), "ab"]));
-    let whole = server.post(COMPLETIONS, &both).ok();
-    assert_eq!(whole["choices"][0], alone(json!("long ".repeat(200))));
-    assert_eq!(whole["choices"][1], with(alone(json!([97, 98])), json!({"index": 1})));
-    assert_eq!(whole["choices"][1]["logprobs"]["tokens"].as_array().unwrap().len(), 4);
-    assert_eq!(whole["usage"]["total_tokens"], 1002 + 8);
-
-    let mut chunks = server.post(COMPLETIONS, &with(both, json!({"stream": true}))).events();
-    chunks.retain(|chunk| chunk["choices"][0]["index"] == 1);
-    assert_eq!(joined(&chunks, "/choices/0/text"), whole["choices"][1]["text"]);
 }
 
 #[test]

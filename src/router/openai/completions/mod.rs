@@ -1,9 +1,13 @@
 //! What is particular to `/v1/completions`.
 
+mod echo;
+
+pub use echo::Echo;
+
 use super::reply::Piece;
 use super::{Endpoint, Part};
 use crate::TokenId;
-use crate::decode::Logprobs;
+use crate::decode::{Logprobs, Scored};
 use crate::engine::{Engine, Prompt};
 use crate::router::body;
 use crate::router::failure::Failure;
@@ -35,8 +39,9 @@ struct Text<'a> {
 #[derive(Default, Serialize)]
 struct Scores<'a> {
     tokens: Vec<Cow<'a, str>>,
-    token_logprobs: Vec<Option<f32>>,
-    top_logprobs: Vec<Map<String, Value>>,
+    /// As wide as the numbers in a `Value`: evaluations compare the two lists for equality.
+    token_logprobs: Vec<Option<f64>>,
+    top_logprobs: Vec<Option<Map<String, Value>>>,
     text_offset: Vec<usize>,
 }
 
@@ -65,13 +70,16 @@ impl Endpoint for Completions {
     fn logprobs<'a>(engine: &'a Engine, piece: Piece<'a>) -> impl Serialize {
         let (mut scores, mut offset) = (Scores::default(), piece.offset);
         for token in piece.tokens {
-            let mut top = Map::new();
-            // Parts of characters are spelled alike, and the likeliest keeps the key.
-            for other in &token.top {
-                top.entry(engine.spell(other.id)).or_insert(other.logprob.into());
-            }
+            let top = token.logprob.map(|logprob| {
+                let mut top = Map::new();
+                // Parts of characters are spelled alike, and the likeliest keeps the key.
+                for other in token.top.iter().chain([&Scored { id: token.id, logprob }]) {
+                    top.entry(engine.spell(other.id)).or_insert(f64::from(other.logprob).into());
+                }
+                top
+            });
             scores.tokens.push(engine.spell(token.id));
-            scores.token_logprobs.push(token.logprob);
+            scores.token_logprobs.push(token.logprob.map(f64::from));
             scores.top_logprobs.push(top);
             scores.text_offset.push(offset);
             offset += token.text.chars().count();
