@@ -144,7 +144,7 @@ fn a_refusal_names_its_field() {
         (json!({"suffix": "b"}), "`suffix`"),
         (json!({"logprobs": 21}), "`logprobs`"),
         (json!({"max_tokens": 0}), "`max_tokens`"),
-        (json!({"min_p": 2}), "`min_p`"),
+        (json!({"min_p": 2, "temperature": 1}), "`min_p`"),
     ] {
         server.post(COMPLETIONS, &complete("a", options)).assert_refused(422, cause);
     }
