@@ -2,13 +2,14 @@
 
 use super::draft::Drafter;
 use super::job::{Job, Submission};
-use super::telemetry::{self, Load};
+use super::telemetry::{self, Load, Step};
 use super::{Batching, StartError};
 use crate::llama::{Context, ContextOptions, Model, Row};
 use crate::model::fit::Fit;
 use crate::schedule::{Capacity, Chunk, Memory, Scheduler, Slot, common_prefix};
 use std::sync::Arc;
 use std::thread;
+use std::time::Instant;
 use tokio::sync::{mpsc, oneshot};
 
 /// Tokens in one step.
@@ -116,7 +117,9 @@ impl Worker {
     }
 
     fn step(&mut self) {
+        let began = Instant::now();
         self.scheduler.retain(&mut self.context, Job::is_wanted);
+        let running = self.scheduler.running();
         if let Some(drafter) = &mut self.drafter {
             drafter.propose(&mut self.scheduler);
         }
@@ -124,13 +127,19 @@ impl Worker {
         self.report_load();
         if !chunks.is_empty() {
             self.context.use_adapter(self.scheduler.adapter());
-            self.compute(&chunks);
+            let has_prompt = chunks.iter().any(|c| !self.scheduler.sequence(c.slot).is_streaming());
+            let mut step = Step::planned(began, has_prompt);
+            step.admitted(self.scheduler.running().saturating_sub(running), running);
+            self.compute(&chunks, &mut step);
+            step.end();
         }
     }
 
-    fn compute(&mut self, chunks: &[Chunk]) {
+    fn compute(&mut self, chunks: &[Chunk], step: &mut Step) {
         let rows = self.rows(chunks);
-        match (self.context.decode(&rows), chunks) {
+        let outcome = self.context.decode(&rows);
+        step.forwarded(outcome.is_ok());
+        match (outcome, chunks) {
             (Ok(()), _) => {
                 let mut first_row = 0;
                 for chunk in chunks {
@@ -141,7 +150,7 @@ impl Worker {
             // Each alone, so that only the sequence at fault fails.
             (Err(_), [_, _, ..]) if !self.model.has_running_state() => {
                 chunks.iter().for_each(|c| self.context.truncate(c.slot, c.positions.start));
-                chunks.chunks(1).for_each(|alone| self.compute(alone));
+                chunks.chunks(1).for_each(|alone| self.compute(alone, step));
             }
             (Err(error), _) => {
                 for chunk in chunks {
@@ -202,6 +211,7 @@ impl Worker {
     }
 
     fn report_load(&mut self) {
-        self.load.report(self.scheduler.waiting(), self.scheduler.running());
+        let tokens = self.scheduler.sequences().map(|s| s.tokens.len() + s.job.tokens_left()).sum();
+        self.load.report(self.scheduler.waiting(), self.scheduler.running(), tokens);
     }
 }

@@ -1,13 +1,12 @@
 //! The `tokenloom` command.
 
 mod convert;
+mod flags;
 mod serve;
+mod telemetry;
 
 use clap::{Parser, Subcommand};
-use std::io::{self, IsTerminal};
 use std::process;
-use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::LevelFilter;
 
 /// Serves GGUF models through the APIs of Text Generation Inference and OpenAI
 #[derive(Parser)]
@@ -16,12 +15,12 @@ struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten)]
-    serve: serve::Args,
+    serve: flags::Args,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    Serve(Box<serve::Args>),
+    Serve(Box<flags::Args>),
     Convert(convert::Args),
 }
 
@@ -30,25 +29,23 @@ enum Command {
 #[tokio::main(flavor = "current_thread")]
 pub async fn main() {
     let cli = Cli::parse();
-    start_log();
-    let outcome = match cli.command.unwrap_or(Command::Serve(cli.serve.into())) {
-        Command::Serve(args) => serve::run(*args).await,
-        Command::Convert(args) => convert::run(args).await,
+    let command = cli.command.unwrap_or(Command::Serve(cli.serve.into()));
+    let telemetry = match &command {
+        Command::Serve(args) => args.telemetry.clone(),
+        Command::Convert(_) => telemetry::Args::default(),
     };
-    if let Err(error) = &outcome {
-        eprintln!("error: {error}");
+    let work = async {
+        match command {
+            Command::Serve(args) => serve::run(*args).await,
+            Command::Convert(args) => convert::run(args).await,
+        }
+    };
+    let outcome = telemetry::observe(&telemetry, work).await;
+    match &outcome {
+        Err(error) if telemetry.json_output => tracing::error!("{error}"),
+        Err(error) => eprintln!("error: {error}"),
+        Ok(()) => {}
     }
     // Returning would wait for a download or a load that a signal has cut short.
     process::exit(outcome.is_err().into())
-}
-
-fn start_log() {
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into());
-    let filter = filter.with_env_var("LOG_LEVEL").from_env_lossy();
-    tracing_subscriber::fmt()
-        // Its trace spells out every prompt.
-        .with_env_filter(filter.add_directive("tokenizers=warn".parse().expect("a directive")))
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .init();
 }

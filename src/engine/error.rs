@@ -48,6 +48,8 @@ pub enum Invalid {
     UnknownAdapter(String),
     #[error("tokenizer error: {0}")]
     Tokenizer(String),
+    #[error("grammar is not supported")]
+    GrammarsDisabled,
     #[error("grammar is not valid: {what} is over the limit of {limit}")]
     GrammarSize { what: &'static str, limit: usize },
     #[error(transparent)]

@@ -22,12 +22,13 @@ const BASE_STACK: usize = 8 << 20;
 
 pub struct Grammars {
     model: Arc<Model>,
+    allowed: bool,
     compiler: OnceLock<Result<GrammarCompiler, GrammarError>>,
 }
 
 impl Grammars {
-    pub fn new(model: Arc<Model>) -> Grammars {
-        Grammars { model, compiler: OnceLock::new() }
+    pub fn new(model: Arc<Model>, allowed: bool) -> Grammars {
+        Grammars { model, allowed, compiler: OnceLock::new() }
     }
 
     /// Does now what the first grammar would otherwise wait for.
@@ -38,6 +39,9 @@ impl Grammars {
     }
 
     pub fn compile(&self, source: GrammarSource) -> Result<Grammar, Invalid> {
+        if !self.allowed {
+            return Err(Invalid::GrammarsDisabled);
+        }
         let bytes = Size::of(&source)?.bytes;
         let compiler = self.compiler()?;
         Ok(stacker::grow(BASE_STACK + STACK_PER_BYTE * bytes, || compiler.compile(source))?)

@@ -4,7 +4,7 @@ use super::grammar::Grammars;
 use super::template::ChatTemplate;
 use super::tokenizer::Tokenizer;
 use crate::backend::Batching;
-use crate::llama::{self, Kernels, Model};
+use crate::llama::{self, Kernels, Model, Settings};
 use crate::model::fit::{Fit, FitError, Host, Needs, Wishes};
 use crate::model::{Located, check_tokenizer};
 use std::num::NonZeroUsize;
@@ -14,6 +14,9 @@ use std::sync::Arc;
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub kernels: Kernels,
+    pub settings: Settings,
+    /// The source of a chat template, to use in place of the model's.
+    pub chat_template: Option<String>,
     /// A small model with the same vocabulary, whose guesses this one checks.
     pub draft_gguf: Option<PathBuf>,
     /// LoRA adapters: the name that requests know each by, and its GGUF file.
@@ -31,6 +34,7 @@ pub struct Limits {
     pub validation_workers: NonZeroUsize,
     pub max_stop_sequences: usize,
     pub max_top_n_tokens: usize,
+    pub allow_grammars: bool,
 }
 
 impl Default for Limits {
@@ -40,6 +44,7 @@ impl Default for Limits {
             validation_workers: const { NonZeroUsize::new(2).unwrap() },
             max_stop_sequences: 32,
             max_top_n_tokens: 20,
+            allow_grammars: true,
         }
     }
 }
@@ -75,12 +80,23 @@ pub struct Loaded {
 impl Loaded {
     /// Blocks while it reads the weights.
     pub fn open(located: Located, options: Options) -> Result<Loaded, LoadError> {
-        let Options { kernels, draft_gguf, adapters, wishes, batching, limits } = options;
-        let mut model = Model::load(&located.gguf, kernels)?;
+        let Options {
+            kernels,
+            settings,
+            chat_template,
+            draft_gguf,
+            adapters,
+            wishes,
+            batching,
+            limits,
+        } = options;
+        let mut model = Model::load_with(&located.gguf, kernels, settings)?;
         let (adapters, adapter_files): (Vec<_>, Vec<_>) = adapters.into_iter().unzip();
         adapter_files.iter().try_for_each(|path| model.load_adapter(path))?;
         let model = Arc::new(model);
-        let draft = draft_gguf.map(|path| Model::load(&path, kernels).map(Arc::new)).transpose()?;
+        let draft = draft_gguf
+            .map(|path| Model::load_with(&path, kernels, settings).map(Arc::new))
+            .transpose()?;
         let fit = wishes.fit(Needs::of(&model, draft.as_deref()), Host::detect()?)?;
 
         let json = located.tokenizer_json.map(|path| {
@@ -92,7 +108,7 @@ impl Loaded {
         let vocab = model.vocab();
         let [bos, eos] = [vocab.bos(), vocab.eos()]
             .map(|token| token.map(|token| String::from_utf8_lossy(vocab.bytes(token))));
-        let source = model.chat_template().or(located.chat_template);
+        let source = chat_template.or(model.chat_template()).or(located.chat_template);
         let template = source.ok_or_else(|| "template not found".to_owned()).and_then(|source| {
             ChatTemplate::new(&source, bos.as_deref(), eos.as_deref()).map_err(|e| e.to_string())
         });
@@ -110,7 +126,8 @@ impl Loaded {
         if let Err(cause) = &template {
             tracing::warn!("Chat requests will be refused: {cause}");
         }
-        let (name, sha, grammars) = (located.name, located.sha, Grammars::new(model.clone()));
+        let (name, sha, grammars) =
+            (located.name, located.sha, Grammars::new(model.clone(), limits.allow_grammars));
         Ok(Loaded {
             name,
             sha,

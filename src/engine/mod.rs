@@ -26,6 +26,7 @@ mod error;
 mod grammar;
 mod load;
 mod request;
+mod spans;
 mod template;
 mod tokenizer;
 mod validate;
@@ -33,13 +34,14 @@ mod validate;
 pub use error::{Count, Error, Invalid};
 pub use load::{Limits, LoadError, Loaded, Options};
 pub use request::{Chat, GenerateRequest, Message, Prompt};
+pub use spans::Tokenized;
 
 use crate::TokenId;
 use crate::backend::{Backend, EventStream, LlamaBackend, StartError};
 use crate::llama::Vocab;
 use std::borrow::Cow;
 use std::sync::Arc;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task;
 
 /// A model that is being served. Clones share it.
@@ -82,18 +84,27 @@ impl Engine {
 
     /// Validates a request and queues it. If too many are in flight, it fails without waiting.
     pub async fn generate(&self, request: GenerateRequest) -> Result<Generation, Error> {
+        let (request, prompt_characters) =
+            self.admit(|loaded, permit| loaded.validate(request, permit)).await?;
+        let (prompt_tokens, max_new_tokens) = (request.prompt.len(), request.max_new_tokens);
+        let events = self.backend.schedule(request)?;
+        Ok(Generation { events, prompt_characters, prompt_tokens, max_new_tokens })
+    }
+
+    /// Takes a permit, and does blocking `work` with it once a validation worker is free.
+    async fn admit<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Loaded, OwnedSemaphorePermit) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
         let permit = self.permits.clone().try_acquire_owned().or(Err(Error::Overloaded))?;
         let validator = self.validators.clone().acquire_owned().await;
         let loaded = self.loaded.clone();
         // The permits move into the task, which runs on even if the caller goes away.
-        let validation = task::spawn_blocking(move || {
+        let task = task::spawn_blocking(move || {
             let _validator = validator;
-            loaded.validate(request, permit)
+            work(&loaded, permit)
         });
-        let (request, prompt_characters) = validation.await.or(Err(Error::Panicked))??;
-        let (prompt_tokens, max_new_tokens) = (request.prompt.len(), request.max_new_tokens);
-        let events = self.backend.schedule(request)?;
-        Ok(Generation { events, prompt_characters, prompt_tokens, max_new_tokens })
+        task.await.or(Err(Error::Panicked))?
     }
 
     /// Whether requests can be served. A busy engine is healthy.

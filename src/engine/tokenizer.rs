@@ -4,6 +4,7 @@ use super::{Count, Invalid};
 use crate::TokenId;
 use crate::llama::Model;
 use aho_corasick::AhoCorasick;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// Marks a place in a rendered chat that no token may span. Doubled, it stands for itself. Unicode
@@ -99,13 +100,17 @@ impl Tokenizer {
                 let given = Count { tokens: tokens.len(), exact };
                 return Err(Invalid::PromptLength { limit, given });
             }
-            Overflow::KeepLast(limit) if tokens.len() > limit => {
-                let start = usize::from(Some(tokens[0]) == self.model.vocab().bos());
-                tokens.drain(start..start + tokens.len() - limit);
-            }
-            _ => {}
+            Overflow::KeepLast(limit) => drop(tokens.drain(self.excess(&tokens, limit))),
+            Overflow::Refuse(_) => {}
         }
         Ok(tokens)
+    }
+
+    /// The tokens to drop so that `limit` are left: the first, but for BOS.
+    pub fn excess(&self, tokens: &[TokenId], limit: usize) -> Range<usize> {
+        let has_bos = self.model.vocab().bos().is_some_and(|bos| tokens.starts_with(&[bos]));
+        let start = usize::from(has_bos);
+        start..start + tokens.len().saturating_sub(limit)
     }
 
     fn encode_all(&self, text: &str, origin: Origin) -> Result<Vec<TokenId>, Invalid> {
@@ -132,7 +137,7 @@ impl Tokenizer {
 }
 
 /// The text between cuts.
-fn parts(text: &str) -> impl Iterator<Item = &str> {
+pub fn parts(text: &str) -> impl Iterator<Item = &str> {
     let mut rest = Some(text);
     std::iter::from_fn(move || {
         let text = rest.take()?;

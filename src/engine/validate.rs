@@ -1,7 +1,7 @@
 //! From what a caller asks for to what the backend may trust. All of it blocks.
 
 use super::tokenizer::{Origin, Overflow};
-use super::{Error, GenerateRequest, Invalid, Loaded, Prompt};
+use super::{Chat, Error, GenerateRequest, Invalid, Loaded, Prompt};
 use crate::TokenId;
 use crate::backend::Request;
 use crate::decode::{Draw, Logprobs, Sampling, Stops};
@@ -66,13 +66,15 @@ impl Loaded {
             Prompt::Tokens(tokens) => (self.tokenizer.fit(tokens, true, overflow)?, 0),
             Prompt::Text(text) => encode(&text, Origin::Caller)?,
             Prompt::Chat(chat) if chat.messages.is_empty() => (Vec::new(), 0),
-            Prompt::Chat(chat) => {
-                let template = self.template.as_ref().map_err(|e| Error::Template(e.clone()))?;
-                let text = template.render(chat, &|text| self.tokenizer.shield(text));
-                encode(&text.map_err(|e| Error::Template(e.to_string()))?, Origin::Template)?
-            }
+            Prompt::Chat(chat) => encode(&self.render(chat)?, Origin::Template)?,
         };
         if tokens.is_empty() { Err(Invalid::EmptyPrompt.into()) } else { Ok((tokens, characters)) }
+    }
+
+    pub(super) fn render(&self, chat: Chat) -> Result<String, Error> {
+        let template = self.template.as_ref().map_err(|e| Error::Template(e.clone()))?;
+        let text = template.render(chat, &|text| self.tokenizer.shield(text));
+        text.map_err(|e| Error::Template(e.to_string()))
     }
 
     fn adapter(&self, name: String) -> Result<usize, Invalid> {

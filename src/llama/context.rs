@@ -60,6 +60,7 @@ impl Context {
         (params.n_threads, params.n_threads_batch) = (threads as i32, threads as i32);
         params.kv_unified = true;
         params.no_perf = true;
+        model.settings.apply_to_context(&mut params);
 
         // SAFETY: the context keeps the model alive.
         let create = || NonNull::new(unsafe { sys::llama_init_from_model(model.raw(), params) });
@@ -68,7 +69,8 @@ impl Context {
         if context.model.isa().is_none() {
             // SAFETY: the pool is freed only after the context.
             unsafe {
-                let mut params = sys::ggml_threadpool_params_default(threads as i32);
+                let most = params.n_threads.max(params.n_threads_batch);
+                let mut params = sys::ggml_threadpool_params_default(most);
                 context.threads = sys::ggml_threadpool_new(&mut params);
                 sys::llama_attach_threadpool(raw.as_ptr(), context.threads, context.threads);
             }

@@ -8,11 +8,13 @@ pub mod gguf;
 mod log;
 mod model;
 mod quantize;
+mod settings;
 mod vocab;
 
 pub use context::{Context, ContextOptions, DecodeError, Row};
 pub use model::{Kernels, Model};
 pub use quantize::{Quantization, UnknownQuantization};
+pub use settings::{CacheType, Gpu, Numa, RopeScaling, Settings, Split};
 pub use vocab::Vocab;
 
 use llama_cpp_sys_2 as sys;

@@ -1,6 +1,6 @@
 //! A loaded model: its weights, its vocabulary and its facts.
 
-use super::{Error, Vocab, log, sys};
+use super::{Error, Settings, Vocab, log, sys};
 use crate::device::DeviceBox;
 use crate::kernels::Isa;
 use std::ffi::{CStr, CString};
@@ -43,6 +43,7 @@ pub struct Model {
     raw: NonNull<sys::llama_model>,
     vocab: Vocab,
     isa: Option<Isa>,
+    pub(super) settings: Settings,
     /// Freed with the model.
     adapters: Vec<NonNull<sys::llama_adapter_lora>>,
     /// Dropped after `raw`, which points to it.
@@ -57,16 +58,28 @@ unsafe impl Sync for Model {}
 impl Model {
     /// Loads a GGUF file, or a split one by its first part.
     pub fn load(path: &Path, kernels: Kernels) -> Result<Model, Error> {
-        Model::load_with(path, kernels.isa()?, false)
+        Model::load_with(path, kernels, Settings::default())
+    }
+
+    /// With layers on a GPU, llama.cpp's own kernels compute the rest.
+    pub fn load_with(path: &Path, kernels: Kernels, settings: Settings) -> Result<Model, Error> {
+        Model::read(path, kernels.isa()?.filter(|_| !settings.uses_gpu()), settings, false)
     }
 
     /// Loads a file's vocabulary and metadata, without the weights that a context needs.
     pub fn load_vocab(path: &Path) -> Result<Model, Error> {
-        Model::load_with(path, None, true)
+        Model::read(path, None, Settings::default(), true)
     }
 
-    fn load_with(path: &Path, isa: Option<Isa>, vocab_only: bool) -> Result<Model, Error> {
+    fn read(
+        path: &Path,
+        isa: Option<Isa>,
+        settings: Settings,
+        vocab_only: bool,
+    ) -> Result<Model, Error> {
         super::init();
+        // SAFETY: llama.cpp has been started, and acts on the first strategy that it is given.
+        unsafe { sys::llama_numa_init(settings.numa as _) };
         let failed = |cause| Error::Load { path: path.to_owned(), cause };
         let c_path = super::c_path(path).map_err(failed)?;
 
@@ -83,9 +96,8 @@ impl Model {
             [device.as_ref().map_or(ptr::null_mut(), DeviceBox::handle), ptr::null_mut()];
         if device.is_some() {
             params.devices = devices.as_mut_ptr();
-            // A mapped file would stay resident beside its packed copy.
-            params.load_mode = sys::LLAMA_LOAD_MODE_NONE;
         }
+        settings.apply_to_model(&mut params, device.is_some());
 
         let raw = log::explained(|| {
             // SAFETY: the path and the list of devices outlive the call.
@@ -94,7 +106,7 @@ impl Model {
         let raw = raw.map_err(failed)?;
         // SAFETY: the vocabulary lives as long as the model, and is only ever lent out by it.
         let vocab = unsafe { Vocab::new(sys::llama_model_get_vocab(raw.as_ptr())) };
-        Ok(Model { raw, vocab, isa, adapters: Vec::new(), _device: device })
+        Ok(Model { raw, vocab, isa, settings, adapters: Vec::new(), _device: device })
     }
 
     /// Loads a LoRA adapter from a GGUF file. Adapters are numbered from 0, as they are loaded.
@@ -155,9 +167,10 @@ impl Model {
         self.ask(sys::llama_model_size)
     }
 
-    /// The longest sequence that the model was trained on.
+    /// The longest sequence that the model was trained on, stretched by any RoPE factor.
     pub fn trained_context(&self) -> usize {
-        self.count(sys::llama_model_n_ctx_train)
+        let factor = self.settings.rope.map_or(1.0, |(_, factor)| factor);
+        (self.count(sys::llama_model_n_ctx_train) as f64 * f64::from(factor)) as usize
     }
 
     /// How far back a token sees, in the layers that limit it.
@@ -187,11 +200,11 @@ impl Model {
         let head_size = |key| {
             self.architecture_value(key).unwrap_or(self.count(sys::llama_model_n_embd) / heads)
         };
-        let head = head_size("attention.key_length") + head_size("attention.value_length");
+        let head = self.settings.key_type.bytes(head_size("attention.key_length"))
+            + self.settings.value_type.bytes(head_size("attention.value_length"));
         // llama.cpp reports the first layer, which in a hybrid model may have no attention.
         let kv_heads = Some(self.count(sys::llama_model_n_head_kv)).filter(|&heads| heads > 0);
-        let values = self.count(sys::llama_model_n_layer) * kv_heads.unwrap_or(heads) * head;
-        (values * size_of::<half::f16>()) as u64
+        (self.count(sys::llama_model_n_layer) * kv_heads.unwrap_or(heads) * head) as u64
     }
 
     fn architecture_value<T: std::str::FromStr>(&self, key: &str) -> Option<T> {

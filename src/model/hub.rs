@@ -55,7 +55,12 @@ pub(super) fn open(name: &str, revision: &str) -> Result<Repository, Error> {
 fn list(name: &str, revision: &str, root: &Path) -> Result<Repository, Failure> {
     let runtime = Runtime::new()?;
     let (owner, model) = hf_hub::split_id(name);
-    let client = HFClient::new()?.model(owner, model);
+    // TGI reads the token under two older names as well.
+    let names = ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN"];
+    let token = names.into_iter().flat_map(env::var).find(|token| !token.is_empty());
+    let builder =
+        token.into_iter().fold(HFClient::builder(), |builder, token| builder.token(token));
+    let client = builder.build()?.model(owner, model);
     let patience = seconds("HF_HUB_ETAG_TIMEOUT", 10);
     let ask = async { timeout(patience, client.info().revision(revision).send()).await };
     let info = runtime.block_on(ask).map_err(|_| silence(patience))??;

@@ -16,5 +16,6 @@ mod tokenizer;
 pub use crate::llama::Quantization;
 pub use error::Error;
 pub use file::check as check_gguf;
+pub use repository::configured_template;
 pub use source::{Located, Source};
 pub use tokenizer::{TokenizerMismatch, check_tokenizer, read_tokenizer};

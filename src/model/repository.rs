@@ -111,14 +111,7 @@ impl Repository {
         if self.has("chat_template.jinja") {
             return self.text("chat_template.jinja").map(Some);
         }
-        let settings = self.settings("tokenizer_config.json")?;
-        let template = match &settings["chat_template"] {
-            Value::Array(named) => {
-                named.iter().find(|one| one["name"] == "default").map(|one| &one["template"])
-            }
-            only => Some(only),
-        };
-        Ok(template.and_then(Value::as_str).map(String::from))
+        Ok(configured_template(&self.settings("tokenizer_config.json")?))
     }
 
     /// Records, once all that is needed is on disk, that this commit is the one to use offline.
@@ -136,6 +129,15 @@ impl Repository {
     pub fn refusal(&self, cause: impl Display) -> Error {
         Error::Convert { name: self.name.clone(), cause: cause.to_string() }
     }
+}
+
+/// The chat template in a `tokenizer_config.json`.
+pub fn configured_template(settings: &Value) -> Option<String> {
+    let template = match &settings["chat_template"] {
+        Value::Array(named) => &named.iter().find(|one| one["name"] == "default")?["template"],
+        only => only,
+    };
+    template.as_str().map(String::from)
 }
 
 fn is_hub_name(name: &str) -> bool {

@@ -13,6 +13,7 @@ use serde_json::Value;
 /// serde_json's limit.
 const MAX_DEPTH: usize = 127;
 
+#[derive(Clone)]
 pub struct Body {
     pub json: Value,
     /// Shared only by callers with the same key and `cache_salt`.
@@ -20,7 +21,10 @@ pub struct Body {
 }
 
 impl Body {
-    pub async fn read(request: Request) -> Result<Body, Failure> {
+    pub async fn read(mut request: Request) -> Result<Body, Failure> {
+        if let Some(body) = request.extensions_mut().remove() {
+            return Ok(body);
+        }
         let headers = request.headers();
         let caller = credentials(headers).fold(CacheScope::default(), CacheScope::narrowed);
         let content_type = headers.get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
@@ -32,7 +36,10 @@ impl Body {
         let bytes = Bytes::from_request(request, &()).await;
         let bytes = bytes.map_err(|error| Failure::Body(error.status(), error.body_text()))?;
         let text = bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&bytes);
-        let mut json = serde_json::from_slice(text).map_err(unreadable)?;
+        Body::new(serde_json::from_slice(text).map_err(unreadable)?, caller)
+    }
+
+    pub fn new(mut json: Value, caller: CacheScope) -> Result<Body, Failure> {
         tidy(&mut json);
 
         #[derive(Deserialize)]
@@ -42,6 +49,13 @@ impl Body {
         }
         let salt = parse::<Salted>(&json)?.cache_salt;
         Ok(Body { cache_scope: caller.narrowed(salt.unwrap_or_default().as_bytes()), json })
+    }
+
+    /// A call for another route's handler, which will [`read`](Body::read) this very body.
+    pub fn forward(self) -> Request {
+        let mut request = Request::default();
+        request.extensions_mut().insert(self);
+        request
     }
 }
 

@@ -3,7 +3,7 @@
 use super::replies::Timing;
 use crate::engine::Generation;
 use crate::model::fit::Fit;
-use metrics::{counter, histogram};
+use metrics::{counter, gauge, histogram};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 use std::time::Duration;
 
@@ -20,7 +20,9 @@ impl Metrics {
     /// Installs the process's recorder. Call it before the engine starts, which sets gauges.
     pub fn install(fit: Fit) -> Result<Metrics, BuildError> {
         let seconds: Vec<_> = (1..=35).map(|k| 0.0001 * 1.5f64.powi(k)).collect();
+        let sizes: Vec<_> = (1..=1024).map(f64::from).collect();
         let mut builder = PrometheusBuilder::new()
+            .set_buckets_for_metric(Matcher::Full("tgi_batch_next_size".into()), &sizes)?
             .set_buckets_for_metric(Matcher::Suffix("duration".into()), &seconds)?;
         for (name, most) in [
             (INPUT_LENGTH, fit.max_input_tokens),
@@ -31,6 +33,7 @@ impl Metrics {
             builder = builder.set_buckets_for_metric(Matcher::Full(name.into()), &hundredths)?;
         }
         let handle = builder.install_recorder()?;
+        gauge!("tgi_batch_max_total_tokens").set(fit.pool_tokens as f64);
         let metrics = Metrics(handle.clone());
         tokio::spawn(async move {
             loop {
@@ -67,4 +70,13 @@ pub(super) fn succeeded(timing: &Timing, generated_tokens: usize) {
     histogram!("tgi_request_queue_duration").record(timing.queue);
     histogram!("tgi_request_inference_duration").record(timing.inference);
     histogram!("tgi_request_mean_time_per_token_duration").record(timing.per_token);
+    tracing::info!(
+        total_time = ?timing.total,
+        validation_time = ?timing.validation,
+        queue_time = ?timing.queue,
+        inference_time = ?timing.inference,
+        time_per_token = ?timing.per_token,
+        generated_tokens,
+        "Success"
+    );
 }

@@ -2,6 +2,7 @@
 
 mod access;
 mod body;
+mod docs;
 mod failure;
 mod grammar;
 mod metrics;
@@ -16,9 +17,10 @@ pub use metrics::Metrics;
 
 use crate::engine::Engine;
 use axum::Router;
-use axum::extract::DefaultBodyLimit;
-use axum::http::HeaderValue;
-use axum::middleware::from_fn_with_state;
+use axum::extract::{DefaultBodyLimit, Request};
+use axum::http::{HeaderValue, Method, Uri};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use std::io;
@@ -31,10 +33,18 @@ pub struct Options {
     pub payload_limit: usize,
     /// Prompts in one request.
     pub max_client_batch_size: usize,
+    /// Replies that a request may pick the best of.
+    pub max_best_of: usize,
     /// What every `POST` must show.
     pub api_key: Option<ApiKey>,
     /// The origins whose pages may call, or `*`.
     pub cors_origins: Vec<HeaderValue>,
+    /// Replaces what the `x-compute-type` header says.
+    pub compute_type: Option<HeaderValue>,
+    /// Vertex AI's own path for `/vertex`.
+    pub predict_route: Option<String>,
+    /// Vertex AI's own path for `/health`.
+    pub health_route: Option<String>,
 }
 
 impl Default for Options {
@@ -42,6 +52,10 @@ impl Default for Options {
         Options {
             payload_limit: 2_000_000,
             max_client_batch_size: 32,
+            max_best_of: 2,
+            compute_type: None,
+            predict_route: None,
+            health_route: None,
             api_key: None,
             cors_origins: Vec::new(),
         }
@@ -59,21 +73,53 @@ type State = axum::extract::State<Arc<App>>;
 
 /// Every route.
 pub fn routes(engine: Engine, metrics: Metrics, options: Options) -> Router {
-    Router::new()
+    let app = Arc::new(App { engine, metrics, options });
+    let options = &app.options;
+    let routes = Router::new()
         .route("/", post(tgi::root))
         .route("/generate", post(tgi::generate))
         .route("/generate_stream", post(tgi::generate_stream))
+        .route("/tokenize", post(tgi::tokenize::text))
+        .route("/chat_tokenize", post(tgi::tokenize::chat))
+        .route("/invocations", post(tgi::platforms::invocations))
+        .route("/vertex", post(tgi::platforms::vertex))
         .route("/v1/chat/completions", post(openai::chat))
         .route("/v1/completions", post(openai::completions))
         // The key guards the routes above. Probes and scrapers have none.
         .route_layer(from_fn_with_state(options.api_key, access::guard))
         .route("/", get(status::health))
         .route("/health", get(status::health))
+        .route("/ping", get(status::health))
+        .route("/v1/models", get(status::models))
         .route("/info", get(status::info))
         .route("/metrics", get(status::metrics))
         .layer(DefaultBodyLimit::max(options.payload_limit))
+        .with_state(app.clone())
+        .merge(docs::routes());
+    // A second router, since a layer of the first would run after the route is chosen.
+    Router::new()
+        .fallback_service(routes)
+        .layer(from_fn_with_state(app.clone(), localize))
         .layer(access::cors(&options.cors_origins))
-        .with_state(Arc::new(App { engine, metrics, options }))
+}
+
+/// Applies the names that the hosting platform has for our routes and its hardware.
+async fn localize(app: State, mut call: Request, next: Next) -> Response {
+    let Options { predict_route, health_route, compute_type, .. } = &app.options;
+    for (method, alias, path) in
+        [(Method::POST, predict_route, "/vertex"), (Method::GET, health_route, "/health")]
+    {
+        if call.method() == method && alias.as_deref() == Some(call.uri().path()) {
+            *call.uri_mut() = Uri::from_static(path);
+        }
+    }
+    let mut reply = next.run(call).await;
+    if let Some(name) = compute_type
+        && let Some(header) = reply.headers_mut().get_mut("x-compute-type")
+    {
+        header.clone_from(name);
+    }
+    reply
 }
 
 /// Serves until `stop` resolves, and then until the open requests have their replies.

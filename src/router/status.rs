@@ -21,7 +21,7 @@ pub async fn info(app: State) -> Json<Value> {
         "model_sha": model.sha,
         "model_pipeline_tag": null,
         "max_concurrent_requests": model.limits.max_concurrent_requests,
-        "max_best_of": 1,
+        "max_best_of": app.options.max_best_of,
         "max_stop_sequences": model.limits.max_stop_sequences,
         "max_input_tokens": model.fit.max_input_tokens,
         "max_total_tokens": model.fit.max_total_tokens,
@@ -32,6 +32,14 @@ pub async fn info(app: State) -> Json<Value> {
         "sha": null,
         "docker_label": null,
     }))
+}
+
+/// The model, then its adapters.
+pub async fn models(app: State) -> Json<Value> {
+    let model = app.engine.loaded();
+    let entry = |id| json!({"id": id, "object": "model", "created": 0, "owned_by": model.name});
+    let data: Vec<_> = [&model.name].into_iter().chain(&model.adapters).map(entry).collect();
+    Json(json!({"object": "list", "data": data}))
 }
 
 pub async fn metrics(app: State) -> String {

@@ -72,7 +72,7 @@ impl<J> Sequence<J> {
         self.cached.unwrap_or(0)
     }
 
-    fn is_streaming(&self) -> bool {
+    pub fn is_streaming(&self) -> bool {
         self.tokens.len() > self.prompt_length
     }
 
@@ -125,6 +125,11 @@ impl<J> Scheduler<J> {
 
     pub fn running(&self) -> usize {
         self.running.len()
+    }
+
+    /// Those that are running.
+    pub fn sequences(&self) -> impl Iterator<Item = &Sequence<J>> {
+        self.running.iter().map(|running| &running.sequence)
     }
 
     /// The sequences that lack only the next token, and so could check a draft.

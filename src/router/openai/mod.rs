@@ -47,6 +47,14 @@ pub async fn chat(app: State, call: Request) -> Result<Response, Error> {
     respond::<chat::Chat>(app, call).await
 }
 
+/// The conversation in a chat call, for `/chat_tokenize`.
+pub fn conversation(json: &Value) -> Result<crate::engine::Chat, Failure> {
+    match chat::Chat::read(json)?.0.pop() {
+        Some(Prompt::Chat(chat)) => Ok(chat),
+        _ => unreachable!("a chat call has one conversation"),
+    }
+}
+
 pub async fn completions(app: State, call: Request) -> Result<Response, Error> {
     respond::<completions::Completions>(app, call).await
 }

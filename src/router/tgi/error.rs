@@ -26,6 +26,7 @@ impl From<Failure> for Error {
             Invalid::TopTokens { limit, given } => {
                 format!("`top_n_tokens` must be >= 0 and <= {limit}. Given: {given}")
             }
+            Invalid::UnknownAdapter(name) => format!("`adapter_id` {name:?} is not loaded"),
             other => other.to_string(),
         }))
     }

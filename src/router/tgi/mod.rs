@@ -1,10 +1,13 @@
 //! TGI's own routes.
 
 mod error;
+pub mod platforms;
 mod reply;
 mod request;
+pub mod tokenize;
 
 use super::State;
+use super::body::Body;
 use super::failure::Failure;
 use super::replies::{Replies, refused};
 use super::sse::{self, Frames};
@@ -17,7 +20,7 @@ use request::Call;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Route {
-    /// Where `huggingface_hub` posts. It streams if the body says so.
+    /// Where the official clients post. It streams if the body says so.
     Root,
     Generate,
     GenerateStream,
@@ -36,18 +39,16 @@ pub async fn generate_stream(app: State, call: Request) -> Result<Response, Erro
 }
 
 async fn respond(app: State, call: Request, route: Route) -> Result<Response, Error> {
-    let call = Call::read(call).await.map_err(refused)?;
-    let streams = route == Route::GenerateStream || route == Route::Root && call.stream;
-    let started = async {
-        let (request, shown) = call.request(streams, route == Route::Root).map_err(refused)?;
-        let replies = Replies::start(&app.engine, vec![request]).await?;
-        Ok::<_, Failure>((Writer { engine: app.engine.clone(), shown }, replies))
-    };
-    Ok(match started.await {
+    let call = Body::read(call).await.and_then(Call::read).map_err(refused)?;
+    let streams = route.streams(&call);
+    Ok(match start(&app, call, route).await {
         Ok((writer, replies)) if streams => sse::respond(replies, Stream::new(writer)),
         Ok((writer, replies)) => {
-            let (headers, replies) = replies.finish().await?;
-            match writer.whole(&replies[0]) {
+            let (mut headers, replies) = replies.finish().await?;
+            let best = replies[reply::best(&replies)].summary;
+            headers.insert("x-prompt-tokens", best.prompt_tokens.into());
+            headers.insert("x-generated-tokens", best.generated_tokens.into());
+            match writer.whole(&replies) {
                 whole if route == Route::Root => (headers, Json([whole])).into_response(),
                 whole => (headers, Json(whole)).into_response(),
             }
@@ -60,4 +61,16 @@ async fn respond(app: State, call: Request, route: Route) -> Result<Response, Er
         }
         Err(failure) => return Err(failure.into()),
     })
+}
+
+async fn start(app: &State, call: Call, route: Route) -> Result<(Writer, Replies), Failure> {
+    let (requests, shown) = call.requests(route, app.options.max_best_of).map_err(refused)?;
+    let replies = Replies::start(&app.engine, requests).await?;
+    Ok((Writer { engine: app.engine.clone(), shown }, replies))
+}
+
+impl Route {
+    fn streams(self, call: &Call) -> bool {
+        self == Route::GenerateStream || self == Route::Root && call.stream
+    }
 }

@@ -3,7 +3,7 @@
 use super::error::Error;
 use super::request::Shown;
 use crate::backend::{FinishReason, Summary, Token};
-use crate::decode::Scored;
+use crate::decode::{Choice, Scored};
 use crate::engine::Engine;
 use crate::router::failure::Failure;
 use crate::router::replies::Reply;
@@ -13,7 +13,7 @@ use std::borrow::Cow;
 
 #[derive(Serialize)]
 pub struct Generation<'a> {
-    generated_text: String,
+    pub generated_text: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     details: Option<Details<Tokens<'a>>>,
 }
@@ -40,10 +40,27 @@ struct Details<More> {
 
 #[derive(Serialize)]
 struct Tokens<'a> {
-    prefill: [(); 0],
+    prefill: Vec<PromptToken<'a>>,
     tokens: Vec<WireToken<'a>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
+    best_of_sequences: Vec<Sequence<'a>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     top_tokens: Vec<Vec<WireToken<'a>>>,
+}
+
+/// A reply that was not the best.
+#[derive(Serialize)]
+struct Sequence<'a> {
+    generated_text: String,
+    #[serde(flatten)]
+    details: Details<Tokens<'a>>,
+}
+
+#[derive(Serialize)]
+struct PromptToken<'a> {
+    id: u32,
+    text: Cow<'a, str>,
+    logprob: Option<f32>,
 }
 
 #[derive(Serialize)]
@@ -64,18 +81,57 @@ pub struct Writer {
     pub shown: Shown,
 }
 
+/// The index of the reply whose tokens are likeliest on average.
+pub fn best(replies: &[Reply]) -> usize {
+    let mean = |index: &usize| {
+        let tokens = &replies[*index].tokens;
+        tokens.iter().filter_map(|token| token.logprob).sum::<f32>() / tokens.len() as f32
+    };
+    (0..replies.len()).max_by(|a, b| mean(a).total_cmp(&mean(b))).unwrap_or(0)
+}
+
 impl Writer {
-    pub fn whole<'a>(&'a self, reply: &'a Reply) -> Generation<'a> {
-        let top_tokens = reply.tokens.iter().map(|token| self.top_tokens(token));
-        let details = self.details(&reply.summary, || Tokens {
-            prefill: [],
-            tokens: reply.tokens.iter().map(|token| self.token(token)).collect(),
-            top_tokens: top_tokens.filter(|top| !top.is_empty()).collect(),
+    pub fn whole<'a>(&'a self, replies: &'a [Reply]) -> Generation<'a> {
+        let best = best(replies);
+        let others = replies.iter().enumerate().filter(|&(index, _)| index != best);
+        let others = others.filter_map(|(index, reply)| {
+            let details = self.whole_details(index, reply, Vec::new())?;
+            Some(Sequence { generated_text: self.text(reply), details })
         });
-        Generation { generated_text: self.shown.prefix.clone() + &reply.text(), details }
+        let details = self.whole_details(best, &replies[best], others.collect());
+        Generation { generated_text: self.text(&replies[best]), details }
     }
 
-    fn details<T>(&self, summary: &Summary, more: impl FnOnce() -> T) -> Option<Details<T>> {
+    fn text(&self, reply: &Reply) -> String {
+        self.shown.prefix.clone() + &reply.text()
+    }
+
+    fn whole_details<'a>(
+        &'a self,
+        index: usize,
+        reply: &'a Reply,
+        best_of_sequences: Vec<Sequence<'a>>,
+    ) -> Option<Details<Tokens<'a>>> {
+        let prefill = reply.prompt.iter().map(|&Choice { token: id, logprob, .. }| PromptToken {
+            id,
+            text: self.engine.spell(id),
+            logprob,
+        });
+        let top_tokens = reply.tokens.iter().map(|token| self.top_tokens(token));
+        self.details(index, &reply.summary, || Tokens {
+            prefill: prefill.collect(),
+            tokens: reply.tokens.iter().map(|token| self.token(token)).collect(),
+            best_of_sequences,
+            top_tokens: top_tokens.filter(|top| !top.is_empty()).collect(),
+        })
+    }
+
+    fn details<T>(
+        &self,
+        index: usize,
+        summary: &Summary,
+        more: impl FnOnce() -> T,
+    ) -> Option<Details<T>> {
         self.shown.details.then(|| Details {
             finish_reason: match summary.finish_reason {
                 FinishReason::Length => "length",
@@ -83,7 +139,7 @@ impl Writer {
                 FinishReason::StopString => "stop_sequence",
             },
             generated_tokens: summary.generated_tokens,
-            seed: self.shown.seed,
+            seed: self.shown.seeds.get(index).copied(),
             cached_tokens: summary.cached_tokens,
             more: more(),
         })
@@ -128,7 +184,8 @@ impl Encoder for Stream {
             top_tokens: self.writer.top_tokens(token),
             generated_text: summary.map(|_| self.text.as_str()),
             details: summary.and_then(|summary| {
-                self.writer.details(summary, || InputLength { input_length: summary.prompt_tokens })
+                self.writer
+                    .details(0, summary, || InputLength { input_length: summary.prompt_tokens })
             }),
         });
     }

@@ -1,33 +1,29 @@
 //! `{inputs, parameters}`, as the engine's request.
 
+use super::Route;
 use crate::backend::CacheScope;
 use crate::decode::{Draw, Logprobs, Penalties, Sampling, Stops};
 use crate::engine::{GenerateRequest, Prompt};
-use crate::router::body::{self, Body, Unsupported};
+use crate::router::body::{self, Body};
 use crate::router::failure::Failure;
 use crate::router::grammar::Format;
-use axum::extract::Request;
 use serde::Deserialize;
-
-const UNSUPPORTED: &Unsupported =
-    &[("best_of", &["1"]), ("decoder_input_details", &[]), ("watermark", &[]), ("adapter_id", &[])];
 
 #[derive(Deserialize)]
 pub struct Call {
-    inputs: String,
+    pub inputs: String,
     #[serde(default)]
-    parameters: Parameters,
+    pub parameters: Parameters,
     #[serde(default)]
     pub stream: bool,
     #[serde(skip)]
     cache_scope: CacheScope,
-    #[serde(skip)]
-    unsupported: Option<Failure>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an object")]
-struct Parameters {
+pub struct Parameters {
+    best_of: usize,
     do_sample: bool,
     seed: Option<u64>,
     temperature: Option<f32>,
@@ -38,11 +34,14 @@ struct Parameters {
     repetition_penalty: Option<f32>,
     frequency_penalty: f32,
     max_new_tokens: Option<usize>,
-    truncate: Option<usize>,
+    pub truncate: Option<usize>,
     #[serde(alias = "stop_sequences")]
     stop: Vec<String>,
     grammar: Option<Format>,
+    adapter_id: Option<String>,
+    watermark: bool,
     details: bool,
+    decoder_input_details: bool,
     top_n_tokens: usize,
     return_full_text: Option<bool>,
 }
@@ -50,57 +49,85 @@ struct Parameters {
 /// What a reply shows, besides its own text.
 pub struct Shown {
     pub details: bool,
-    /// Set if tokens are drawn at random.
-    pub seed: Option<u64>,
+    /// Of each reply. Empty unless tokens are drawn at random.
+    pub seeds: Vec<u64>,
     /// What `generated_text` begins with.
     pub prefix: String,
 }
 
 impl Call {
-    pub async fn read(call: Request) -> Result<Call, Failure> {
-        let Body { mut json, cache_scope } = Body::read(call).await?;
+    pub fn read(Body { mut json, cache_scope }: Body) -> Result<Call, Failure> {
         if let Some(parameters) = json.get_mut("parameters") {
             body::tidy(parameters);
         }
-        let unsupported = body::refuse(&json["parameters"], UNSUPPORTED).err();
-        Ok(Call { cache_scope, unsupported, ..body::parse(&json)? })
+        Ok(Call { cache_scope, ..body::parse(&json)? })
     }
 
-    /// `full_text` is the route's default for `return_full_text`.
-    pub fn request(
+    /// One request, or `best_of` that differ in their seeds.
+    pub fn requests(
         self,
-        streams: bool,
-        full_text: bool,
-    ) -> Result<(GenerateRequest, Shown), Failure> {
-        let Call { inputs, parameters, cache_scope, unsupported, .. } = self;
-        unsupported.map_or(Ok(()), Err)?;
+        route: Route,
+        max_best_of: usize,
+    ) -> Result<(Vec<GenerateRequest>, Shown), Failure> {
+        let streams = route.streams(&self);
+        let Call { inputs, parameters, cache_scope, .. } = self;
         let draw = parameters.draw()?;
-        let Parameters { details, top_n_tokens: top, .. } = parameters;
-        let full_text = parameters.return_full_text.unwrap_or(full_text);
+        parameters.check(streams, draw.is_some(), max_best_of)?;
+        let Parameters { best_of, decoder_input_details, top_n_tokens: top, .. } = parameters;
+        let details = parameters.details || decoder_input_details;
+        let full_text = parameters.return_full_text.unwrap_or(route == Route::Root);
         let prefix = if full_text { inputs.clone() } else { String::new() };
         let penalties = Penalties {
             repetition: parameters.repetition_penalty.unwrap_or(1.0),
             share: parameters.frequency_penalty,
             ..Penalties::default()
         };
+        let is_scored = streams || details || best_of > 1 || top > 0;
         let request = GenerateRequest {
-            score_prompt: false,
-            adapter: None,
-            prompt: Prompt::Text(inputs),
+            score_prompt: decoder_input_details,
+            adapter: parameters.adapter_id.filter(|name| !name.is_empty()),
             truncate: parameters.truncate,
             max_new_tokens: parameters.max_new_tokens,
             sampling: Sampling { draw, penalties, logit_bias: Vec::new() },
-            logprobs: if streams || details { Logprobs::Filtered { top } } else { Logprobs::None },
+            logprobs: if is_scored { Logprobs::Filtered { top } } else { Logprobs::None },
             stops: Stops { strings: parameters.stop, keep: true },
             grammar: parameters.grammar.map_or(Ok(None), Format::grammar)?,
             cache_scope,
+            ..GenerateRequest::new(Prompt::Text(inputs))
         };
-        Ok((request, Shown { details, seed: draw.map(|draw| draw.seed), prefix }))
+        let mut requests = vec![request; best_of.max(1)];
+        let mut seeds = Vec::new();
+        for draw in requests.iter_mut().filter_map(|request| request.sampling.draw.as_mut()) {
+            draw.seed = parameters.seed.unwrap_or_else(rand::random);
+            seeds.push(draw.seed);
+        }
+        Ok((requests, Shown { details, seeds, prefix }))
     }
 }
 
 impl Parameters {
-    /// Any setting that shapes the distribution turns sampling on.
+    /// The rules between parameters, in TGI's words.
+    fn check(&self, streams: bool, samples: bool, max_best_of: usize) -> Result<(), Failure> {
+        let several = self.best_of > 1;
+        let broken = if self.watermark {
+            "`watermark` is not supported"
+        } else if streams && several {
+            "`best_of` != 1 is not supported when streaming tokens"
+        } else if streams && self.decoder_input_details {
+            "`decoder_input_details` == true is not supported when streaming tokens"
+        } else if several && self.best_of > max_best_of {
+            &format!("`best_of` must be > 0 and <= {max_best_of}. Given: {}", self.best_of)
+        } else if several && !samples {
+            "you must use sampling when `best_of` is > 1"
+        } else if several && self.seed.is_some() {
+            "`seed` must not be set when `best_of` > 1"
+        } else {
+            return Ok(());
+        };
+        Err(Failure::invalid(broken))
+    }
+
+    /// Any setting that shapes the distribution turns sampling on. The seed is left open.
     fn draw(&self) -> Result<Option<Draw>, Failure> {
         for (name, mass) in [("top_p", self.top_p), ("typical_p", self.typical_p)] {
             if mass.is_some_and(|mass| mass <= 0.0 || mass >= 1.0) {
@@ -111,13 +138,13 @@ impl Parameters {
             return Err(Failure::invalid("`top_k` must be strictly positive"));
         }
         let draw = Draw {
-            seed: self.seed.unwrap_or_else(rand::random),
+            seed: 0,
             temperature: self.temperature.unwrap_or(1.0),
             top_k: self.top_k.unwrap_or(0) as usize,
             top_p: self.top_p.unwrap_or(1.0),
             min_p: self.min_p,
             typical_p: self.typical_p.unwrap_or(1.0),
         };
-        Ok((self.do_sample || draw != Draw::seeded(draw.seed)).then_some(draw))
+        Ok((self.do_sample || draw != Draw::seeded(0)).then_some(draw))
     }
 }

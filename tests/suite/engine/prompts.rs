@@ -121,3 +121,13 @@ fn the_tokenizer_of_another_model_is_refused() {
     let located = Located { tokenizer_json: smollm().tokenizer_json, ..file(model.path()) };
     assert!(matches!(open(located), Err(LoadError::Tokenizer { .. })));
 }
+
+#[tokio::test]
+async fn offsets_skip_what_sentencepiece_adds_and_truncation_keeps_bos() {
+    let gguf = super::vocabularies::sentencepiece();
+    let (engine, text) = (start(file(gguf.path())).await, "a a</s>a");
+    let all = engine.tokenize(text.into(), None).await.unwrap().tokens;
+    assert_eq!(all, [(1, 0..0), (5, 0..1), (5, 1..3), (2, 3..7), (5, 7..8)]);
+    let last = engine.tokenize(text.into(), Some(2)).await.unwrap().tokens;
+    assert_eq!(last, [(1, 0..0), (5, 7..8)]);
+}

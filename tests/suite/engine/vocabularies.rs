@@ -2,6 +2,8 @@
 
 use super::tiny_with;
 use crate::support::models::{SMOLLM, locate};
+use crate::support::tiny::VOCABULARY;
+use tempfile::NamedTempFile;
 use tokenloom::llama::Model;
 use tokenloom::model::Source;
 
@@ -30,16 +32,25 @@ fn a_long_text_has_the_tokens_of_the_whole() {
     }
 }
 
-#[test]
-fn sentencepiece_adds_no_space_at_a_cut_and_throws_nothing() {
-    let file = tiny_with(|metadata| {
-        let tokens = vec!["<unk>", "<s>", "</s>", "▁", "a", "▁a", "<", "/", "s", ">"];
+/// A tiny model whose vocabulary can spell little but `a`.
+pub fn sentencepiece() -> NamedTempFile {
+    tiny_with(|metadata| {
+        let spare = Vec::from_iter((10..VOCABULARY).map(|id| format!("<{id}>")));
+        let known = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", "<", "/", "s", ">"];
+        let tokens = Vec::from_iter(known.into_iter().chain(spare.iter().map(String::as_str)));
+        let mut kinds = vec![2, 3, 3];
+        kinds.resize(VOCABULARY, 1);
         metadata.set("tokenizer.ggml.model", "llama");
-        metadata.set("tokenizer.ggml.token_type", vec![2, 3, 3, 1, 1, 1, 1, 1, 1, 1]);
+        metadata.set("tokenizer.ggml.token_type", kinds);
         metadata.set("tokenizer.ggml.tokens", tokens);
         metadata.set("tokenizer.ggml.bos_token_id", 1_u32);
         metadata.set("tokenizer.ggml.eos_token_id", 2_u32);
-    });
+    })
+}
+
+#[test]
+fn sentencepiece_adds_no_space_at_a_cut_and_throws_nothing() {
+    let file = sentencepiece();
     let model = Model::load_vocab(file.path()).unwrap();
     let tokenize = |parts: &[&str]| model.vocab().tokenize_parts(parts.to_vec(), true, true);
     assert_eq!(tokenize(&["a", " a", "a<", "/s></s>"]), Some(vec![1, 5, 5, 4, 6, 7, 8, 9, 2]));

@@ -9,10 +9,16 @@ const ALLOW_ORIGIN: &str = "access-control-allow-origin";
 fn the_exact_key_opens_every_working_route() {
     let mut command = tokenloom();
     let server = Server::spawn(
-        command.env("MODEL_GGUF", Tiny::new(Kind::Llama).path()).env("API_KEY", "Abc"),
+        command
+            .env("MODEL_GGUF", Tiny::new(Kind::Llama).path())
+            .env("API_KEY", "Abc")
+            .env("AIP_PREDICT_ROUTE", "/predict"),
     );
-    let call = with(chat("a", json!({"prompt": "a"})), generate("a", json!({}))).to_string();
-    for path in ["/", "/generate", "/generate_stream", CHAT, COMPLETIONS] {
+    let plain = generate("a", json!({}));
+    let call = with(chat("a", json!({"prompt": "a", "instances": [plain]})), plain).to_string();
+    let native = ["/", "/generate", "/generate_stream", "/tokenize", "/chat_tokenize"];
+    let wrapped = ["/invocations", "/vertex", "/predict"];
+    for path in native.into_iter().chain(wrapped).chain([CHAT, COMPLETIONS]) {
         let post = |header| Answer::from(server.send(path, &[JSON, header], &call));
         for wrong in [("x", "Abc"), ("authorization", "Bearer aBC"), ("x-api-key", "Ab")] {
             let refusal = post(wrong);
@@ -23,7 +29,7 @@ fn the_exact_key_opens_every_working_route() {
             assert_eq!(post(right).status, 200, "{path}");
         }
     }
-    for path in ["/", "/health", "/info", "/metrics"] {
+    for path in ["/", "/health", "/ping", "/info", "/metrics", "/v1/models", "/docs"] {
         assert_eq!(server.get(path).status, 200, "{path}");
     }
 }

@@ -1,11 +1,14 @@
 //! The binary, as its clients and operators meet it.
 
 mod access;
+mod adapters;
 mod completions;
+mod flags;
 mod grammars;
 mod openai;
 mod operations;
 mod tgi;
+mod tgi_routes;
 
 use serde_json::{Value, json};
 

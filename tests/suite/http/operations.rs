@@ -39,7 +39,12 @@ fn a_server_that_cannot_start_says_why() {
         (&["--model-gguf", "Cargo.toml"], "GGUF"),
         (&["--model-gguf", tiny, "--draft-gguf", "no-draft.gguf"], "no-draft.gguf"),
         (&["--model-gguf", tiny, "--max-input-tokens", "4096"], "no room"),
-        (&["--model-gguf", tiny, "--max-batch-size", "256"], "--max-batch-size"),
+        (&["--model-gguf", tiny, "--api-key", ""], "--api-key"),
+        (&["--model-gguf", tiny, "--rope-scaling", "dynamic"], "linear, yarn"),
+        (&["--model-gguf", tiny, "--type-v", "q4-0", "--disable-flash-attention"], "flash_attn"),
+        (&["--model-gguf", tiny, "--otlp-endpoint", "not a url"], "--otlp-endpoint"),
+        (&["--model-gguf", tiny, "--tokenizer-config-path", "Cargo.toml"], "Cargo.toml"),
+        (&["--model-gguf", "missing.gguf", "--json-output"], r#""level":"ERROR""#),
     ] {
         let output = tokenloom().env("PORT", "0").args(flags).output().unwrap();
         let said = String::from_utf8_lossy(&output.stderr);
@@ -53,6 +58,7 @@ fn a_full_server_refuses_and_stays_healthy() {
     let _held = server.open("/generate_stream", &generate("a", json!({})));
     server.post("/generate", &generate("a", json!({}))).assert_refused(429, "\"overloaded\"");
     server.post(CHAT, &chat("a", json!({"stream": true}))).assert_refused(429, "rate_limit_error");
+    server.post("/tokenize", &generate("a", json!({}))).assert_refused(429, "\"overloaded\"");
     assert_eq!(server.get("/health").status, 200);
     assert_eq!(server.metric("tgi_queue_size"), Some(1.0));
     assert_eq!(server.metric("tgi_request_failure{err=\"overloaded\"}"), Some(2.0));
@@ -79,7 +85,7 @@ fn a_closed_connection_cancels_its_request() {
 
 #[test]
 fn metrics_count_each_request_once() {
-    let server = Server::tiny(&["--max-total-tokens", "200"]);
+    let server = Server::tiny(&["--max-total-tokens", "200", "--disable-speculation"]);
     assert_eq!(server.metric("tgi_batch_current_size"), Some(0.0));
     server.post(CHAT, &chat("Hi", json!({"stream": true})));
     server.post("/generate", &generate("Hi", json!({"max_new_tokens": 2})));
@@ -93,6 +99,11 @@ fn metrics_count_each_request_once() {
         ("tgi_request_input_length_count", 2.0),
         ("tgi_request_queue_duration_bucket{le=\"+Inf\"}", 2.0),
         ("tgi_queue_size", 0.0),
+        ("tgi_batch_current_max_tokens", 0.0),
+        ("tgi_batch_next_size_bucket{le=\"1\"}", 2.0),
+        ("tgi_batch_inference_count{method=\"prefill\"}", 2.0),
+        ("tgi_batch_inference_success{method=\"decode\"}", 8.0),
+        ("tgi_batch_forward_duration_bucket{method=\"decode\",le=\"+Inf\"}", 8.0),
     ] {
         assert_eq!(server.metric(series), Some(value), "{series}");
     }
@@ -125,4 +136,32 @@ fn a_second_signal_stops_at_once() {
     server.signal("INT");
     server.signal("TERM");
     assert_eq!(server.wait().0, Some(1));
+}
+
+#[test]
+fn a_stop_does_not_wait_past_its_timeout() {
+    let server = Server::tiny(&[&HOLD[..], &["--graceful-termination-timeout", "0"]].concat());
+    let _held = server.open("/generate_stream", &generate("a", json!({})));
+    server.signal("TERM");
+    assert_eq!(server.wait().0, Some(1));
+}
+
+#[test]
+fn probes_are_answered_beside_hundreds_of_open_requests() {
+    let server = Server::tiny(&[&HOLD[..], &["--max-concurrent-requests", "200"]].concat());
+    let call = generate("a", json!({}));
+    let _held: Vec<_> = (0..200).map(|_| server.open("/generate_stream", &call)).collect();
+    assert_eq!((server.get("/health").status, server.metric("tgi_queue_size")), (200, Some(200.0)));
+}
+
+#[test]
+fn a_request_joins_a_running_batch() {
+    let server = Server::start(&smollm("q8_0"), &["--max-batch-total-tokens", "2560"]);
+    let grammar = json!({"type": "regex", "value": "[a-z ]{50000}"});
+    let long = generate("a", json!({"max_new_tokens": 2000, "grammar": grammar}));
+    let _long = server.open("/generate_stream", &long);
+    server.wait_for_metric("tgi_batch_current_max_tokens", 2001.0);
+    server.post("/generate", &generate("b", json!({}))).ok();
+    assert_eq!(server.metric("tgi_batch_concat{reason=\"chunking\"}"), Some(1.0));
+    assert_eq!(server.metric("tgi_batch_current_size"), Some(1.0));
 }

@@ -130,8 +130,6 @@ fn a_bad_parameter_is_named() {
         ("truncate", json!(0)),
         ("stop", json!(vec!["a"; 33])),
         ("stop", json!(["a".repeat(1025)])),
-        ("best_of", json!(2)),
-        ("decoder_input_details", json!(true)),
         ("watermark", json!(true)),
         ("adapter_id", json!("lora")),
     ] {
@@ -161,4 +159,98 @@ fn a_bad_body_is_explained() {
             Answer::from(server.send(path, &[header], body)).assert_refused(status, cause);
         }
     }
+}
+
+#[test]
+fn the_likeliest_of_several_replies_wins_and_its_seed_repeats_it() {
+    let server = Server::tiny(&["--max-best-of", "4"]);
+    let call = |more| generate("abc", with(json!({"do_sample": true, "details": true}), more));
+    let answer = server.post("/generate", &call(json!({"best_of": 4})));
+    let best = answer.ok();
+    let mean = |details: &Value| {
+        let tokens = details["tokens"].as_array().unwrap();
+        tokens.iter().map(|token| token["logprob"].as_f64().unwrap()).sum::<f64>()
+            / tokens.len() as f64
+    };
+    let others = best["details"]["best_of_sequences"].as_array().unwrap();
+    assert_eq!((others.len(), &answer.headers["x-prompt-tokens"]), (3, &3.into()));
+    assert!(others.iter().all(|other| mean(other) <= mean(&best["details"])));
+    for details in others.iter().chain([&best["details"]]) {
+        let again = server.post("/generate", &call(json!({"seed": details["seed"]}))).ok();
+        assert_eq!(again["details"]["tokens"], details["tokens"]);
+    }
+
+    for (path, more, cause) in [
+        ("/generate", json!({"best_of": 5}), "`best_of` must be > 0 and <= 4. Given: 5"),
+        ("/generate", json!({"best_of": 2, "do_sample": false}), "you must use sampling"),
+        ("/generate", json!({"best_of": 2, "seed": 1}), "`seed` must not be set"),
+        ("/generate_stream", json!({"best_of": 2}), "`best_of` != 1 is not supported"),
+        ("/generate_stream", json!({"decoder_input_details": true}), "`decoder_input_details`"),
+    ] {
+        let status = if path == "/generate" { 422 } else { 200 };
+        server.post(path, &call(more)).assert_refused(status, cause);
+    }
+}
+
+#[test]
+fn a_prompt_is_scored_whole_even_when_it_is_cached() {
+    let server = Server::tiny(&[]);
+    let prompt = "A prompt that fills a few blocks of the prefix cache.";
+    let details = |inputs: &str, parameters| {
+        server.post("/generate", &generate(inputs, parameters)).ok()["details"].take()
+    };
+    let [first, second] = [(); 2].map(|()| details(prompt, json!({"decoder_input_details": true})));
+    let prefill = first["prefill"].as_array().unwrap();
+    assert_eq!(first["prefill"], second["prefill"]);
+    assert_eq!(joined(prefill, "/text"), prompt);
+    assert!(prefill[0]["logprob"].is_null() && prefill[1..].iter().all(|t| t["logprob"].is_f64()));
+
+    // A token has the same score in a prompt as it had among the alternatives.
+    let next = details(&prompt[..1], json!({"details": true, "top_n_tokens": 20}));
+    let top = next["top_tokens"][0].as_array().unwrap();
+    let ascii = top.iter().find(|token| token["id"].as_u64() < Some(128)).unwrap();
+    let longer = format!("A{}", ascii["text"].as_str().unwrap());
+    let scored = details(&longer, json!({"decoder_input_details": true}));
+    assert_eq!(scored["prefill"][1]["logprob"], ascii["logprob"]);
+}
+
+#[test]
+fn a_long_reply_is_one_sequence_of_exactly_its_budget() {
+    let server = Server::tiny(&[]);
+    let grammar = json!({"type": "regex", "value": "a[b-z]{2000}"});
+    let parameters =
+        json!({"max_new_tokens": 1500, "grammar": grammar, "decoder_input_details": true});
+    let reply = server.post("/generate", &generate("xy", parameters)).ok();
+    let text = reply["generated_text"].as_str().unwrap();
+    assert_eq!((text.len(), text.rfind('a')), (1500, Some(0)));
+    assert_eq!(reply["details"]["prefill"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn a_call_without_parameters_is_greedy() {
+    let server = Server::tiny(&["--max-total-tokens", "9"]);
+    let greedy = server.post("/generate", &generate("a", json!({"do_sample": false}))).ok();
+    assert_eq!(server.post("/generate", &json!({"inputs": "a"})).ok(), greedy);
+}
+
+#[test]
+fn a_stream_keeps_characters_whole() {
+    let grammar = json!({"type": "regex", "value": "🦀歪🦀"});
+    let call = generate("a", json!({"grammar": grammar, "max_new_tokens": 11}));
+    let events = Server::tiny(&[]).post("/generate_stream", &call).events();
+    assert_eq!((events.len(), joined(&events, "/token/text").as_str()), (11, "🦀歪🦀"));
+}
+
+#[test]
+fn a_seed_has_64_bits_and_neighbours_change_nothing() {
+    let server = Server::tiny(&[]);
+    let tokens = |inputs: &str, seed: u64| {
+        let parameters =
+            json!({"seed": seed, "do_sample": true, "frequency_penalty": 1, "details": true});
+        server.post("/generate", &generate(inputs, parameters)).ok()["details"]["tokens"].take()
+    };
+    let alone = tokens("abc", 1);
+    assert_ne!(alone, tokens("abc", 1 << 32 | 1));
+    let _long = server.open("/generate_stream", &generate("long", json!({"max_new_tokens": 4000})));
+    assert_eq!(alone, tokens("abc", 1));
 }

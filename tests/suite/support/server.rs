@@ -104,6 +104,17 @@ impl Server {
         assert!(reached, "{series} stays at {:?}", self.metric(series));
     }
 
+    /// A file of the process under `/proc`.
+    pub fn proc(&self, name: &str) -> String {
+        std::fs::read_to_string(format!("/proc/{}/{name}", self.process.id())).unwrap()
+    }
+
+    /// Stops the server, and returns its log.
+    pub fn log(self) -> String {
+        self.signal("TERM");
+        self.wait().1
+    }
+
     pub fn signal(&self, name: &str) {
         let kill = format!("kill -{name} {}", self.process.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());

@@ -1,0 +1,245 @@
+//! The flags and variables of `tokenloom serve`, which keep TGI's names.
+
+mod inert;
+mod llama;
+
+use super::telemetry;
+use crate::backend::Batching;
+use crate::engine::{self, Limits};
+use crate::llama::Kernels;
+use crate::model::fit::Wishes;
+use crate::model::{Quantization, Source, check_gguf, configured_template};
+use crate::router::{self, ApiKey};
+use anyhow::{Result, anyhow, bail};
+use axum::http::HeaderValue;
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, TypedValueParser};
+use inert::Inert;
+use llama::LlamaArgs;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs};
+
+/// Serve a model over HTTP (the default)
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A GGUF file
+    #[arg(long, env, value_name = "FILE")]
+    model_gguf: Option<PathBuf>,
+    /// A folder or hub repository, as REPO or REPO:TYPE; beside --model-gguf, only the name and the
+    /// tokenizer
+    #[arg(long, env = either(&["HF_MODEL_ID", "MODEL_ID"]), value_name = "REPO_OR_FOLDER")]
+    model_id: Option<String>,
+    /// A branch, tag or commit of the repository
+    #[arg(long, env = either(&["HF_MODEL_REVISION", "REVISION"]))]
+    revision: Option<String>,
+    /// The GGUF type to pick or to convert to, such as q4_k_m
+    #[arg(long, env = either(&["HF_MODEL_QUANTIZE", "QUANTIZE"]), value_name = "TYPE", default_value_t)]
+    quantize: Quantization,
+    /// Let convert_hf_to_gguf.py run code that the repository brings or names
+    #[arg(long, env = either(&["HF_MODEL_TRUST_REMOTE_CODE", "TRUST_REMOTE_CODE"]))]
+    #[arg(value_parser = BoolishValueParser::new())]
+    trust_remote_code: bool,
+    /// LoRA adapters in GGUF files, as NAME=FILE or FILE
+    #[arg(long, env, value_name = "NAME=FILE", value_delimiter = ',')]
+    lora_adapters: Vec<String>,
+    /// A tokenizer_config.json, whose chat template replaces the model's
+    #[arg(long, env, value_name = "FILE")]
+    tokenizer_config_path: Option<PathBuf>,
+
+    #[command(flatten, next_help_heading = "Network")]
+    pub network: NetworkArgs,
+    #[command(flatten, next_help_heading = "Limits")]
+    limits: LimitArgs,
+    #[command(flatten, next_help_heading = "Speed")]
+    speed: SpeedArgs,
+    #[command(flatten, next_help_heading = "llama.cpp")]
+    llama: LlamaArgs,
+    #[command(flatten, next_help_heading = "Log and traces")]
+    pub telemetry: telemetry::Args,
+    #[command(flatten)]
+    pub inert: Inert,
+}
+
+#[derive(Debug, clap::Args)]
+struct LimitArgs {
+    /// Requests in flight; any more get status 429
+    #[arg(long, env, value_name = "N", default_value_t = Limits::default().max_concurrent_requests)]
+    max_concurrent_requests: NonZeroUsize,
+    /// Tokens in a prompt [default: one less than the total]
+    #[arg(long, value_name = "N", alias = "max-input-length")]
+    #[arg(env = either(&["MAX_INPUT_LENGTH", "MAX_INPUT_TOKENS"]))]
+    max_input_tokens: Option<NonZeroUsize>,
+    /// Tokens in a prompt and its reply [default: the model's context, within the KV pool]
+    #[arg(long, env, value_name = "N")]
+    max_total_tokens: Option<NonZeroUsize>,
+    /// Stop strings in a request
+    #[arg(long, env, value_name = "N", default_value_t = Limits::default().max_stop_sequences)]
+    max_stop_sequences: usize,
+    /// Alternatives reported for each token
+    #[arg(long, env, value_name = "N", default_value_t = Limits::default().max_top_n_tokens)]
+    max_top_n_tokens: usize,
+    /// Replies that a request may pick the best of
+    #[arg(long, env, value_name = "N", default_value_t = router::Options::default().max_best_of)]
+    max_best_of: usize,
+    /// Prompts in a request
+    #[arg(long, env, value_name = "N")]
+    #[arg(default_value_t = router::Options::default().max_client_batch_size)]
+    max_client_batch_size: usize,
+    /// The size of a request's body
+    #[arg(long, env, value_name = "BYTES")]
+    #[arg(default_value_t = router::Options::default().payload_limit)]
+    payload_limit: usize,
+    /// Refuse requests that have a grammar
+    #[arg(long, env, value_parser = BoolishValueParser::new())]
+    disable_grammar_support: bool,
+}
+
+#[derive(Debug, clap::Args)]
+struct SpeedArgs {
+    /// Threads that compute the model; 0 is one for each physical core
+    #[arg(long, env, value_name = "N", default_value_t = 0)]
+    #[arg(value_parser = clap::value_parser!(u16).range(..=512))]
+    n_threads: u16,
+    /// Whose kernels compute the model
+    #[arg(long, env, value_enum, default_value_t)]
+    kernels: Kernels,
+    /// Tokens in the KV pool that all requests share [default: by the host's memory]
+    #[arg(long, env, value_name = "N")]
+    max_batch_total_tokens: Option<NonZeroUsize>,
+    /// Requests computed together, and never over 255; others wait
+    #[arg(long, env, value_name = "N", default_value_t = Batching::default().max_size)]
+    max_batch_size: usize,
+    /// How long a request waits for others to start with
+    #[arg(long, env, value_name = "MS")]
+    #[arg(default_value_t = Batching::default().timeout.as_millis() as u32)]
+    batch_timeout: u32,
+    /// Requests that are tokenized, or have their grammar compiled, at once
+    #[arg(long, env, value_name = "N", default_value_t = Limits::default().validation_workers)]
+    validation_workers: NonZeroUsize,
+    /// A small model with the same vocabulary, to guess the next tokens
+    #[arg(long, env, value_name = "FILE")]
+    draft_gguf: Option<PathBuf>,
+    /// Do not guess the next tokens; replies are the same either way
+    #[arg(long, env, value_parser = BoolishValueParser::new())]
+    disable_speculation: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct NetworkArgs {
+    /// The IP address to listen on; 0.0.0.0 is all of them
+    #[arg(long, env, default_value = "127.0.0.1")]
+    pub hostname: String,
+    /// The port to listen on; 0 is any free one
+    #[arg(long, short, env = either(&["AIP_HTTP_PORT", "PORT"]), default_value_t = 3000)]
+    pub port: u16,
+    /// The key that every POST must show, as a bearer token or in x-api-key
+    #[arg(long, env, value_name = "KEY", hide_env_values = true)]
+    #[arg(value_parser = NonEmptyStringValueParser::new().map(ApiKey::new))]
+    api_key: Option<ApiKey>,
+    /// An origin whose pages may call, or *
+    #[arg(long, env, value_name = "ORIGIN", value_delimiter = ',')]
+    cors_allow_origin: Vec<HeaderValue>,
+    /// How long open requests may take after SIGTERM
+    #[arg(long, env, value_name = "SECONDS", default_value_t = 90)]
+    pub graceful_termination_timeout: u32,
+    /// What the x-compute-type header says [default: cpu+optimized]
+    #[arg(long, env, value_name = "TEXT")]
+    compute_type: Option<HeaderValue>,
+    /// Another path for /vertex
+    #[arg(long, env, value_name = "PATH")]
+    aip_predict_route: Option<String>,
+    /// Another path for /health
+    #[arg(long, env, value_name = "PATH")]
+    aip_health_route: Option<String>,
+}
+
+/// The first of a flag's variables that is set. Platforms and older releases have their own names.
+fn either(names: &[&'static str]) -> &'static str {
+    names.iter().find(|name| env::var_os(name).is_some()).unwrap_or(&names[names.len() - 1])
+}
+
+impl Args {
+    pub fn source(&self) -> Source {
+        Source {
+            gguf: self.model_gguf.clone(),
+            model_id: self.model_id.clone(),
+            revision: self.revision.clone(),
+            quantize: self.quantize,
+            trust_remote_code: self.trust_remote_code,
+        }
+    }
+
+    pub fn engine(&self) -> Result<engine::Options> {
+        let Args { limits, speed, .. } = self;
+        if speed.disable_speculation && speed.draft_gguf.is_some() {
+            bail!("--draft-gguf has no use beside --disable-speculation");
+        }
+        Ok(engine::Options {
+            kernels: speed.kernels,
+            settings: self.llama.settings(),
+            chat_template: self.tokenizer_config_path.as_deref().map(read_template).transpose()?,
+            adapters: self.adapters()?,
+            draft_gguf: speed.draft_gguf.as_deref().map(check_gguf).transpose()?,
+            wishes: Wishes {
+                threads: NonZeroUsize::new(speed.n_threads.into()),
+                pool_tokens: speed.max_batch_total_tokens,
+                max_total_tokens: limits.max_total_tokens,
+                max_input_tokens: limits.max_input_tokens,
+            },
+            batching: Batching {
+                timeout: Duration::from_millis(speed.batch_timeout.into()),
+                max_size: NonZeroUsize::new(speed.max_batch_size)
+                    .map_or(Batching::default().max_size, NonZeroUsize::get),
+                speculate: !speed.disable_speculation,
+            },
+            limits: Limits {
+                max_concurrent_requests: limits.max_concurrent_requests,
+                validation_workers: speed.validation_workers,
+                max_stop_sequences: limits.max_stop_sequences,
+                max_top_n_tokens: limits.max_top_n_tokens,
+                allow_grammars: !limits.disable_grammar_support,
+            },
+        })
+    }
+
+    pub fn router(&self) -> router::Options {
+        let Args { limits, network, .. } = self;
+        router::Options {
+            payload_limit: limits.payload_limit,
+            max_client_batch_size: limits.max_client_batch_size,
+            max_best_of: limits.max_best_of,
+            api_key: network.api_key,
+            cors_origins: network.cors_allow_origin.clone(),
+            compute_type: network.compute_type.clone(),
+            predict_route: network.aip_predict_route.clone(),
+            health_route: network.aip_health_route.clone(),
+        }
+    }
+
+    fn adapters(&self) -> Result<Vec<(String, PathBuf)>> {
+        let mut adapters = Vec::<(String, PathBuf)>::new();
+        for entry in self.lora_adapters.iter().map(|entry| entry.trim()).filter(|e| !e.is_empty()) {
+            let (name, file) = entry.split_once('=').unwrap_or((entry, entry));
+            if !Path::new(file).is_file() {
+                bail!(
+                    "--lora-adapters takes GGUF files, and `{file}` is not one; llama.cpp's \
+                     convert_lora_to_gguf.py makes one from a PEFT adapter"
+                );
+            }
+            if adapters.iter().any(|(known, _)| known == name) {
+                bail!("--lora-adapters names `{name}` twice");
+            }
+            adapters.push((name.into(), file.into()));
+        }
+        Ok(adapters)
+    }
+}
+
+fn read_template(path: &Path) -> Result<String> {
+    let read = || {
+        let settings = serde_json::from_slice(&fs::read(path)?)?;
+        configured_template(&settings).ok_or(anyhow!("it has no `chat_template`"))
+    };
+    read().map_err(|cause| anyhow!("cannot use {}: {cause}", path.display()))
+}

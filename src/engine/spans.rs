@@ -1,0 +1,72 @@
+//! A prompt's tokens, each with the part of the text that it stands for.
+
+use super::tokenizer::{Origin, Overflow, parts};
+use super::{Chat, Engine, Error, Invalid, Loaded};
+use crate::TokenId;
+use crate::llama::Vocab;
+use std::ops::Range;
+
+/// How far ahead a token is looked for, where the tokenizer has dropped or changed some text.
+const REACH: usize = 64;
+/// More tokens than any text has.
+const ALL: Overflow = Overflow::Refuse(u32::MAX as usize);
+
+pub struct Tokenized {
+    /// After the chat template.
+    pub text: String,
+    /// Ranges are bytes, widened to whole characters. One that the text does not spell is empty.
+    pub tokens: Vec<(TokenId, Range<usize>)>,
+}
+
+impl Engine {
+    /// The tokens that [`Prompt::Text`](super::Prompt::Text) would have, however many they are.
+    pub async fn tokenize(
+        &self,
+        text: String,
+        truncate: Option<usize>,
+    ) -> Result<Tokenized, Error> {
+        self.admit(move |loaded, _permit| {
+            let ids = loaded.tokenizer.encode(&text, Origin::Caller, ALL)?;
+            let mut tokens = align(&text, &ids, loaded.model.vocab());
+            match truncate {
+                Some(given @ 0) => {
+                    Err(Invalid::Truncate { limit: loaded.fit.max_input_tokens, given })?
+                }
+                Some(limit) => drop(tokens.drain(loaded.tokenizer.excess(&ids, limit))),
+                None => {}
+            }
+            Ok(Tokenized { text, tokens })
+        })
+        .await
+    }
+
+    /// The same for a chat.
+    pub async fn tokenize_chat(&self, chat: Chat) -> Result<Tokenized, Error> {
+        self.admit(move |loaded: &Loaded, _permit| {
+            let shielded = loaded.render(chat)?;
+            let ids = loaded.tokenizer.encode(&shielded, Origin::Template, ALL)?;
+            let text: String = parts(&shielded).collect();
+            Ok(Tokenized { tokens: align(&text, &ids, loaded.model.vocab()), text })
+        })
+        .await
+    }
+}
+
+/// llama.cpp reports no offsets, so they are found by spelling the tokens out along the text.
+fn align(text: &str, ids: &[TokenId], vocab: &Vocab) -> Vec<(TokenId, Range<usize>)> {
+    let mut end = 0;
+    let place = |&id: &TokenId| {
+        let (start, spelled) = (end, vocab.bytes(id));
+        let rest = &text.as_bytes()[start..];
+        // SentencePiece puts a space before a text.
+        let word = spelled.strip_prefix(b" ").unwrap_or(spelled);
+        if rest.starts_with(spelled) {
+            end += spelled.len();
+        } else if start > 0 || Some(id) != vocab.bos() {
+            let skipped = (0..rest.len().min(REACH)).find(|&at| rest[at..].starts_with(word));
+            end += skipped.map_or(0, |skipped| skipped + word.len());
+        }
+        (id, text.floor_char_boundary(start)..text.ceil_char_boundary(end))
+    };
+    ids.iter().map(place).collect()
+}

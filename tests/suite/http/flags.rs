@@ -1,0 +1,128 @@
+//! TGI's flags and variables: each takes effect, or says that it has none.
+
+use super::{CHAT, chat, generate};
+use crate::support::server::{Server, tokenloom};
+use crate::support::tiny::{Kind, Tiny};
+use serde_json::json;
+use std::fs;
+use tempfile::NamedTempFile;
+
+fn start(flags: &str, variables: &[(&str, &str)]) -> Server {
+    let mut command = tokenloom();
+    command.env("MODEL_GGUF", Tiny::new(Kind::Llama).path()).envs(variables.iter().copied());
+    Server::spawn(command.args(flags.split_whitespace()))
+}
+
+/// The log-probability of each token of a fixed text.
+fn scores(server: &Server) -> Vec<f64> {
+    let text = "Every option must leave the model as it was, or change it as llama.cpp does.";
+    let reply = server.post("/generate", &generate(text, json!({"decoder_input_details": true})));
+    let prefill = reply.ok()["details"]["prefill"].take();
+    prefill.as_array().unwrap().iter().filter_map(|token| token["logprob"].as_f64()).collect()
+}
+
+fn distance(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f64>() / a.len() as f64
+}
+
+#[test]
+fn context_options_reach_llama_cpp_under_both_kernels() {
+    let plain = scores(&start("", &[]));
+    for (flags, logged, changes_the_model) in [
+        ("--type-k q8-0 --type-v q8-0", "V (q8_0)", false),
+        ("--type-k f32 --type-v bf16", "K (f32)", false),
+        ("--disable-flash-attention", "flash_attn = disabled", false),
+        ("--max-physical-batch-total-tokens 8", "n_ubatch = 8 ", false),
+        ("--max-batch-prefill-tokens 4096 --numa distribute", "n_ubatch = 512 ", false),
+        ("--rope-factor 4", "freq_scale = 0.25", true),
+        ("--rope-scaling yarn --rope-factor 4", "up to 16384 tokens", true),
+    ] {
+        let [ours, stock] = ["auto", "stock"].map(|kernels| {
+            let server =
+                start(flags, &[("KERNELS", kernels), ("LOG_LEVEL", "info,llama.cpp=debug")]);
+            let scores = scores(&server);
+            let log = server.log().split_whitespace().collect::<Vec<_>>().join(" ");
+            assert!(log.contains(logged), "{flags}: {log}");
+            scores
+        });
+        assert!(distance(&ours, &stock) < 0.25, "{flags}: {}", distance(&ours, &stock));
+        assert_eq!(distance(&ours, &plain) > 0.25, changes_the_model, "{flags}");
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn mapping_locking_and_batch_threads_show_in_the_process() {
+    let is_mapped = |flags| start(flags, &[]).proc("maps").contains(".gguf");
+    assert!(is_mapped("--kernels stock") && !is_mapped("--kernels stock --disable-mmap"));
+
+    let status = |flags: &str, field: &str| {
+        let server = start(flags, &[]);
+        scores(&server);
+        let status = server.proc("status");
+        let mut words = status.split_whitespace().skip_while(|word| *word != field);
+        (words.nth(1).unwrap().parse::<usize>().unwrap(), server.log())
+    };
+    for kernels in ["auto", "stock"] {
+        // The host's limit on locked memory may forbid it, and then llama.cpp says so.
+        let (locked, log) = status(&format!("--kernels {kernels} --use-mlock"), "VmLck:");
+        assert!(locked > 1000 || log.contains("failed to mlock"), "{kernels}: {locked} kB");
+    }
+    assert!(status("--kernels stock --n-threads-batch 8", "Threads:").0 > 8);
+}
+
+#[test]
+fn a_flag_without_meaning_says_so() {
+    let flags = "--num-shard 2 --enable-prefill-logprobs --ngrok-authtoken s3cret \
+        --n-gpu-layers 9 --split-mode 0 --numa mirror --prometheus-port 9000 --max-batch-size 512";
+    let log = start(flags, &[("CUDA_GRAPHS", "0"), ("USAGE_STATS", "on")]).log();
+    for name in [
+        "--num-shard",
+        "--enable-prefill-logprobs",
+        "--ngrok-authtoken",
+        "--n-gpu-layers",
+        "--numa mirror",
+        "--prometheus-port",
+        "CUDA_GRAPHS",
+        "USAGE_STATS",
+    ] {
+        assert!(log.lines().any(|l| l.contains(name) && l.contains("no effect")), "{name}: {log}");
+    }
+    assert!(!log.contains("s3cret") && !start("", &[]).log().contains("no effect"));
+}
+
+#[test]
+fn the_variables_of_platforms_and_older_releases_are_read() {
+    let variables = [
+        ("MAX_INPUT_LENGTH", "50"),
+        ("COMPUTE_TYPE", "2-xeon"),
+        ("AIP_PREDICT_ROUTE", "/v1/endpoints/1/deployedModels/2:predict"),
+        ("AIP_HEALTH_ROUTE", "/v1/endpoints/1/deployedModels/2"),
+        ("DISABLE_GRAMMAR_SUPPORT", "true"),
+    ];
+    let (server, call) = (start("", &variables), generate("a", json!({})));
+    assert_eq!(server.get("/info").ok()["max_input_tokens"], 50);
+    assert_eq!(server.post("/generate", &call).headers["x-compute-type"], "2-xeon");
+    assert!(
+        server.post(variables[2].1, &json!({"instances": [call]})).ok()["predictions"].is_array()
+    );
+    assert_eq!(server.get(variables[3].1).status, 200);
+    let constrained = generate("a", json!({"grammar": {"type": "regex", "value": "a"}}));
+    server.post("/generate", &constrained).assert_refused(422, "grammar is not supported");
+}
+
+#[test]
+fn a_tokenizer_config_replaces_the_template_and_a_broken_one_spares_raw_prompts() {
+    let config = NamedTempFile::new().unwrap();
+    let with_template = |template| {
+        fs::write(&config, json!({"chat_template": template}).to_string()).unwrap();
+        start("", &[("TOKENIZER_CONFIG_PATH", config.path().to_str().unwrap())])
+    };
+    let reply =
+        with_template("Q: {{ messages[0].content }}").post("/chat_tokenize", &chat("a", json!({})));
+    assert_eq!(reply.ok()["templated_text"], "Q: a");
+
+    let broken = with_template("{% if %}");
+    broken.post(CHAT, &chat("a", json!({}))).assert_refused(422, "syntax error");
+    assert_eq!(broken.post("/generate", &generate("a", json!({}))).status, 200);
+}
