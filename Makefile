@@ -46,4 +46,6 @@ $(VENV)/installed: tests/clients/requirements.txt | tools
 	$(call apt-install,python3-venv)
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --requirement $<
+	@# It asks for an old huggingface_hub, and works with the new one.
+	$(VENV)/bin/pip install --quiet --no-deps text-generation==0.7.0
 	touch $@

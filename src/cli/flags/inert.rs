@@ -45,7 +45,8 @@ impl Inert {
 
 impl clap::Args for Inert {
     fn augment_args(command: Command) -> Command {
-        command.args(flags().map(|(name, _)| Arg::new(name).long(name).num_args(..=1).hide(true)))
+        let flag = |name| Arg::new(name).long(name).num_args(..=1).allow_negative_numbers(true);
+        command.args(flags().map(|(name, _)| flag(name).hide(true)))
     }
 
     fn augment_args_for_update(command: Command) -> Command {

@@ -54,10 +54,12 @@ async fn instances(call: Request, limit: usize) -> Result<Vec<Body>, Failure> {
         let cause = format!("`instances` must hold from 1 to {limit} instances. Given: {given}");
         return Err(Failure::Invalid(cause));
     }
-    if instances.iter().any(|instance| instance.get("stream").is_some_and(|on| on == true)) {
-        return Err(Failure::unsupported("stream"));
-    }
-    instances.into_iter().map(|instance| Body::new(instance.into(), cache_scope)).collect()
+    let read = |instance| {
+        let instance = Body::new(Value::Object(instance), cache_scope)?;
+        // A prediction is one string.
+        body::refuse(&instance.json, &[("stream", &[]), ("n", &["1"])]).map(|()| instance)
+    };
+    instances.into_iter().map(read).collect()
 }
 
 async fn predict(app: &State, instance: Body) -> Result<String, Failure> {

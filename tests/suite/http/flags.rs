@@ -73,7 +73,7 @@ fn mapping_locking_and_batch_threads_show_in_the_process() {
 
 #[test]
 fn a_flag_without_meaning_says_so() {
-    let flags = "--num-shard 2 --enable-prefill-logprobs --ngrok-authtoken s3cret \
+    let flags = "--num-shard 2 --enable-prefill-logprobs --ngrok-authtoken s3cret --defrag-threshold -1.0 \
         --n-gpu-layers 9 --split-mode 0 --numa mirror --prometheus-port 9000 --max-batch-size 512";
     let log = start(flags, &[("CUDA_GRAPHS", "0"), ("USAGE_STATS", "on")]).log();
     for name in [

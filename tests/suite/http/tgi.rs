@@ -1,6 +1,7 @@
 use super::{generate, joined, with};
 use crate::support::server::{Answer, JSON, Server};
 use serde_json::{Value, json};
+use std::net::TcpListener;
 
 const CAPITAL: &str = "The capital of France is";
 
@@ -63,7 +64,7 @@ fn a_stop_string_is_found_inside_a_token_and_kept() {
 #[test]
 fn the_end_of_generation_is_a_token_but_no_text() {
     let grammar = json!({"type": "regex", "value": "a"});
-    let call = generate("x", json!({"grammar": grammar, "details": true}));
+    let call = generate("x", json!({"grammar": grammar, "details": true, "max_new_tokens": 2}));
     let reply = Server::tiny(&[]).post("/generate", &call).ok();
     assert_eq!(reply["generated_text"], "a");
     assert_eq!(reply["details"]["finish_reason"], "eos_token");
@@ -253,4 +254,25 @@ fn a_seed_has_64_bits_and_neighbours_change_nothing() {
     assert_ne!(alone, tokens("abc", 1 << 32 | 1));
     let _long = server.open("/generate_stream", &generate("long", json!({"max_new_tokens": 4000})));
     assert_eq!(alone, tokens("abc", 1));
+}
+
+#[test]
+fn penalties_see_the_whole_prompt_and_come_before_the_filters() {
+    let server = Server::tiny(&[]);
+    // Every ASCII character, further back than llama.cpp's own penalties look.
+    let prompt = String::from_iter((0..128).chain([b'a'; 100]).map(char::from));
+    let parameters = json!({"top_k": 1, "repetition_penalty": 1000, "details": true});
+    let reply = server.post("/generate", &generate(&prompt, parameters)).ok();
+    let tokens = reply["details"]["tokens"].as_array().unwrap();
+    assert!(tokens.len() == 8 && tokens.iter().all(|token| token["id"].as_u64() >= Some(128)));
+}
+
+#[test]
+fn the_link_to_an_image_is_only_text() {
+    let host = TcpListener::bind("127.0.0.1:0").unwrap();
+    host.set_nonblocking(true).unwrap();
+    let link = format!("![](http://{}/x.png)", host.local_addr().unwrap());
+    let answer = Server::tiny(&[]).post("/generate", &generate(&link, json!({})));
+    assert_eq!(answer.headers["x-prompt-tokens"], link.len().to_string());
+    assert!(host.accept().is_err());
 }

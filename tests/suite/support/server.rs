@@ -19,6 +19,11 @@ pub fn tokenloom() -> Command {
     command
 }
 
+pub fn signal(process: &Child, name: &str) {
+    let kill = format!("kill -{name} {}", process.id());
+    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+}
+
 /// Killed when dropped.
 pub struct Server {
     pub address: String,
@@ -116,8 +121,7 @@ impl Server {
     }
 
     pub fn signal(&self, name: &str) {
-        let kill = format!("kill -{name} {}", self.process.id());
-        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        signal(&self.process, name);
     }
 
     /// Waits for the process to end, and returns its exit code and its log.

@@ -1,0 +1,35 @@
+"""The real binary, on a free port."""
+
+import re
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from threading import Thread
+
+BINARY = Path(__file__).parents[2] / "target/release/tokenloom"
+FLAGS = "--model-id HuggingFaceTB/SmolLM2-135M-Instruct --port 0 --n-threads 1 --hostname 127.0.0.1"
+
+
+@contextmanager
+def serve(*flags: str) -> Iterator[tuple[str, list[str]]]:
+    """Yields the URL and the lines of the log, which is whole once the block has ended."""
+    command = [str(BINARY), *FLAGS.split(), "--graceful-termination-timeout", "1", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        assert server.stderr is not None
+        log: list[str] = []
+        # A full pipe would block the server.
+        reader = Thread(target=log.extend, args=[server.stderr])
+        try:
+            for line in server.stderr:
+                log.append(line)
+                if listening := re.search(r"Listening on (http://[\d.:]+)", line):
+                    break
+            else:
+                raise RuntimeError("the server ended before it listened:\n" + "".join(log))
+            reader.start()
+            yield listening[1], log
+        finally:
+            server.terminate()
+            if reader.is_alive():
+                reader.join()
