@@ -8,6 +8,8 @@ pub mod cli;
 #[cfg(feature = "server")]
 pub mod router;
 
+pub mod plugin;
+
 pub mod engine;
 
 pub mod backend;

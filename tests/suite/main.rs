@@ -3,4 +3,5 @@
 mod engine;
 mod http;
 mod models;
+mod plugin;
 mod support;

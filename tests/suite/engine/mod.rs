@@ -8,7 +8,7 @@ use tempfile::NamedTempFile;
 use tokenloom::llama::gguf::{self, Metadata};
 
 /// A tiny model with some of its metadata changed.
-fn tiny_with(change: impl FnOnce(&mut Metadata)) -> NamedTempFile {
+pub fn tiny_with(change: impl FnOnce(&mut Metadata)) -> NamedTempFile {
     let (mut metadata, tensors) = Tiny::new(Kind::Llama).contents();
     change(&mut metadata);
     let file = NamedTempFile::new().unwrap();
