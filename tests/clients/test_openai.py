@@ -40,6 +40,18 @@ def test_a_completion_streams(client: openai.OpenAI) -> None:
     assert [chunk.choices[0].text for chunk in chunks] == [" Paris", "."]
 
 
+def test_an_echo_scores_its_prompt(client: openai.OpenAI) -> None:
+    prompts = [f"The capital of France is {city}" for city in ("Paris", "Rome")]
+    reply = client.completions.create(
+        model="any", prompt=prompts, echo=True, logprobs=1, max_tokens=0
+    )
+    assert [choice.text for choice in reply.choices] == prompts
+    paris, rome = (choice.model_dump()["logprobs"]["token_logprobs"] for choice in reply.choices)
+    assert paris[0] is None
+    assert paris[:-1] == rome[:-1]
+    assert paris[-1] > rome[-1]
+
+
 def test_a_reply_parses_into_a_class(client: openai.OpenAI) -> None:
     class Capital(BaseModel):
         city: Literal["Paris", "Rome"]

@@ -13,7 +13,7 @@ use tokenloom::llama::gguf::{self, Metadata, Tensor};
 const RANK: usize = 4;
 
 /// Changes the first layer's values, and so all that is cached, by random numbers up to `size`.
-fn lora(seed: u64, size: f32, width: usize) -> NamedTempFile {
+pub fn lora(seed: u64, size: f32, width: usize) -> NamedTempFile {
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", "llama");
     metadata.set("general.type", "adapter");

@@ -1,6 +1,8 @@
 //! `/v1/completions`, and the options that it shares with chat.
 
+use super::adapters::lora;
 use super::{CHAT, COMPLETIONS, chat, joined, with};
+use crate::engine::tiny_with;
 use crate::support::server::Server;
 use serde_json::{Value, json};
 
@@ -118,6 +120,32 @@ fn an_echo_can_come_alone() {
         unscored,
         json!({"index": 0, "text": "a", "logprobs": null, "finish_reason": "length"})
     );
+}
+
+#[test]
+fn an_echo_scores_bos_but_does_not_spell_it() {
+    let gguf = tiny_with(|metadata| metadata.set("tokenizer.ggml.add_bos_token", true));
+    let call = complete("ab", json!({"echo": true, "max_tokens": 0, "logprobs": 0}));
+    let echo = choice(&Server::start(gguf.path(), &[]), &call);
+    assert_eq!(echo["text"], "ab");
+    assert_eq!(list(&echo, "tokens"), ["<|im_start|>", "a", "b"]);
+    assert_eq!(list(&echo, "text_offset"), [0, 0, 1]);
+}
+
+#[test]
+fn model_selects_an_adapter_only_by_its_name() {
+    let adapter = lora(1, 0.4, 256);
+    let server = Server::tiny(&["--lora-adapters", &format!("one={}", adapter.path().display())]);
+    for (path, call) in [
+        (COMPLETIONS, complete("Hi", json!({"logprobs": 0}))),
+        (CHAT, chat("Hi", json!({"logprobs": true}))),
+    ] {
+        let [absent, unknown, loaded] = [None, Some("two"), Some("one")].map(|model| {
+            server.post(path, &with(call.clone(), json!({"model": model}))).ok()["choices"].take()
+        });
+        assert_eq!(unknown, absent);
+        assert_ne!(loaded, absent);
+    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The binary, as its clients and operators meet it.
 
 mod access;
-mod adapters;
+pub mod adapters;
 mod completions;
 mod flags;
 mod grammars;

@@ -12,6 +12,7 @@ mod binary {
 }
 
 use crate::engine::tiny_with;
+use crate::http::adapters::lora;
 use crate::support::tiny::{END, Kind, Tiny};
 use router::infer::{Backend, GeneratedText, InferError, InferStreamResponse};
 use router::validation::{Chunk, Image, ValidGenerateRequest, ValidGrammar, ValidParameters};
@@ -115,7 +116,7 @@ async fn a_reply_is_greedy_until_a_setting_asks_for_sampling() {
             run(&backend, valid("Hi", 32, change)).await.unwrap().whole;
         (text, seed)
     };
-    let greedy = say(|r| r.adapter_id = Some("any model's name".into())).await;
+    let greedy = say(|_| ()).await;
     assert_eq!(say(|r| r.parameters.top_k = 1).await, (greedy.0.clone(), Some(u64::MAX)));
     assert_eq!(greedy.1, None);
     let sampled = say(|r| r.parameters.do_sample = true).await;
@@ -149,6 +150,20 @@ async fn penalties_follow_the_route() {
             texts.collect::<String>().await
         );
     }
+}
+
+#[tokio::test]
+async fn a_name_selects_an_adapter_only_if_that_is_loaded() {
+    let adapter = lora(1, 0.4, 256);
+    let options =
+        Options { adapters: vec![("one".into(), adapter.path().into())], ..Options::default() };
+    let (backend, _) = start_with(&Tiny::new(Kind::Llama).path(), options).await;
+    let score = async |name: Option<&str>| {
+        let request = valid("Hi", 1, |r| r.adapter_id = name.map(String::from));
+        run(&backend, request).await.unwrap().tokens[0].0.logprob
+    };
+    assert_eq!(score(Some("two")).await, score(None).await);
+    assert_ne!(score(Some("one")).await, score(None).await);
 }
 
 #[tokio::test]
