@@ -16,6 +16,43 @@ pub enum GrammarSource {
     JsonSchema(Value),
     /// Matches the whole reply.
     Regex(String),
+    /// A schema whose keywords are skipped where they cannot be enforced.
+    LenientJsonSchema(Value),
+    /// Rules in llguidance's Lark, which name the `parts` as `@part0`, `@part1` and so on.
+    Lark {
+        rules: String,
+        parts: Vec<GrammarSource>,
+    },
+}
+
+impl From<GrammarSource> for TopLevelGrammar {
+    fn from(source: GrammarSource) -> TopLevelGrammar {
+        let lenient = matches!(source, GrammarSource::LenientJsonSchema(_));
+        match source {
+            GrammarSource::Regex(regex) => TopLevelGrammar::from_regex(&regex),
+            GrammarSource::JsonSchema(mut schema)
+            | GrammarSource::LenientJsonSchema(mut schema) => {
+                // One spelling of white space: a reply cannot run on in it, and all the text
+                // between two values is forced.
+                if let Some(schema) = schema.as_object_mut() {
+                    schema.entry("x-guidance").or_insert(json!({
+                        "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ",
+                        "lenient": lenient
+                    }));
+                }
+                TopLevelGrammar::from_json_schema(schema)
+            }
+            GrammarSource::Lark { rules, parts } => {
+                let mut whole = TopLevelGrammar::from_lark(rules);
+                for (index, part) in parts.into_iter().enumerate() {
+                    let mut grammars = TopLevelGrammar::from(part).grammars;
+                    grammars[0].name = Some(format!("part{index}"));
+                    whole.grammars.extend(grammars);
+                }
+                whole
+            }
+        }
+    }
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -53,20 +90,7 @@ impl GrammarCompiler {
     }
 
     pub fn compile(&self, source: GrammarSource) -> Result<Grammar, GrammarError> {
-        let grammar = match source {
-            GrammarSource::Regex(regex) => TopLevelGrammar::from_regex(&regex),
-            GrammarSource::JsonSchema(mut schema) => {
-                // One spelling of white space: a reply cannot run on in it, and all the text
-                // between two values is forced.
-                if let Some(schema) = schema.as_object_mut() {
-                    schema.entry("x-guidance").or_insert(json!({
-                        "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "
-                    }));
-                }
-                TopLevelGrammar::from_json_schema(schema)
-            }
-        };
-        let mut matcher = Matcher::new(self.0.create_parser(grammar));
+        let mut matcher = Matcher::new(self.0.create_parser(source.into()));
         // The first mask finds the faults that compiling does not, and is the slowest.
         matcher.compute_mask_or_eos().map_err(GrammarError::new)?;
         Ok(Grammar { matcher, forced: VecDeque::new() })

@@ -46,6 +46,8 @@ pub enum Invalid {
     UnknownToken { id: TokenId, size: usize },
     #[error("no adapter named {0:?} is loaded")]
     UnknownAdapter(String),
+    #[error("{0}")]
+    Tools(String),
     #[error("tokenizer error: {0}")]
     Tokenizer(String),
     #[error("grammar is not supported")]

@@ -64,17 +64,26 @@ impl Size {
     /// Fails if it is over a limit.
     fn of(source: &GrammarSource) -> Result<Size, Invalid> {
         let mut size = Size::default();
-        match source {
-            GrammarSource::Regex(regex) => size.regex_bytes = regex.len(),
-            GrammarSource::JsonSchema(schema) => {
-                size.add(schema, 1)?;
-                size.bytes = schema.to_string().len();
-            }
-        }
+        size.add_source(source)?;
         check("its size in bytes", size.bytes, MAX_BYTES)?;
         check("the size in bytes of its regular expressions", size.regex_bytes, MAX_REGEX_BYTES)?;
         check("its number of properties", size.properties, MAX_PROPERTIES)?;
         Ok(size)
+    }
+
+    fn add_source(&mut self, source: &GrammarSource) -> Result<(), Invalid> {
+        match source {
+            GrammarSource::Regex(regex) => self.regex_bytes += regex.len(),
+            GrammarSource::JsonSchema(schema) | GrammarSource::LenientJsonSchema(schema) => {
+                self.add(schema, 1)?;
+                self.bytes += schema.to_string().len();
+            }
+            GrammarSource::Lark { rules, parts } => {
+                self.bytes += rules.len();
+                parts.iter().try_for_each(|part| self.add_source(part))?;
+            }
+        }
+        Ok(())
     }
 
     fn add(&mut self, value: &Value, depth: usize) -> Result<(), Invalid> {

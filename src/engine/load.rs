@@ -1,7 +1,7 @@
 //! Reads a model's files, and settles the sizes to serve it with.
 
+use super::chat::ChatTemplate;
 use super::grammar::Grammars;
-use super::template::ChatTemplate;
 use super::tokenizer::Tokenizer;
 use crate::backend::Batching;
 use crate::llama::{self, Kernels, Model, Settings};

@@ -22,6 +22,7 @@
 //! # }
 //! ```
 
+mod chat;
 mod error;
 mod grammar;
 mod load;
@@ -31,9 +32,10 @@ mod template;
 mod tokenizer;
 mod validate;
 
+pub use chat::{Call, Chat, Message, Part, ReplyParser, Section, Tool, ToolChoice, Tools};
 pub use error::{Count, Error, Invalid};
 pub use load::{Limits, LoadError, Loaded, Options};
-pub use request::{Chat, GenerateRequest, Message, Prompt};
+pub use request::{GenerateRequest, Prompt};
 pub use spans::Tokenized;
 
 use crate::TokenId;
@@ -59,6 +61,8 @@ pub struct Engine {
 pub struct Generation {
     /// Dropping it cancels the request.
     pub events: EventStream,
+    /// Splits the tokens of `events` into reasoning, text and calls.
+    pub parser: ReplyParser,
     /// Of the prompt, after the chat template.
     pub prompt_characters: usize,
     pub prompt_tokens: usize,
@@ -84,11 +88,11 @@ impl Engine {
 
     /// Validates a request and queues it. If too many are in flight, it fails without waiting.
     pub async fn generate(&self, request: GenerateRequest) -> Result<Generation, Error> {
-        let (request, prompt_characters) =
+        let (request, prompt_characters, parser) =
             self.admit(|loaded, permit| loaded.validate(request, permit)).await?;
         let (prompt_tokens, max_new_tokens) = (request.prompt.len(), request.max_new_tokens);
         let events = self.backend.schedule(request)?;
-        Ok(Generation { events, prompt_characters, prompt_tokens, max_new_tokens })
+        Ok(Generation { events, parser, prompt_characters, prompt_tokens, max_new_tokens })
     }
 
     /// Takes a permit, and does blocking `work` with it once a validation worker is free.

@@ -1,10 +1,9 @@
 //! What a caller asks for, before it has been validated.
 
+use super::{Chat, Message};
 use crate::TokenId;
 use crate::backend::CacheScope;
 use crate::decode::{GrammarSource, Logprobs, Sampling, Stops};
-use serde::Serialize;
-use serde_json::{Map, Value};
 
 #[derive(Clone, Debug)]
 pub struct GenerateRequest {
@@ -14,6 +13,8 @@ pub struct GenerateRequest {
     pub truncate: Option<usize>,
     /// `None` is all the room that the prompt leaves.
     pub max_new_tokens: Option<usize>,
+    /// Whether a `max_new_tokens` over the room that the prompt leaves is lowered, or refused.
+    pub shortens_reply: bool,
     pub sampling: Sampling,
     pub logprobs: Logprobs,
     /// Whether the events begin with the prompt's log-probabilities.
@@ -32,6 +33,7 @@ impl GenerateRequest {
             prompt,
             truncate: None,
             max_new_tokens: None,
+            shortens_reply: false,
             sampling: Sampling::default(),
             logprobs: Logprobs::None,
             score_prompt: false,
@@ -54,28 +56,6 @@ pub enum Prompt {
 
 impl Prompt {
     pub fn chat(messages: impl Into<Vec<Message>>) -> Prompt {
-        Prompt::Chat(Chat { messages: messages.into(), variables: Map::new() })
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct Chat {
-    /// If the last is the assistant's, the reply continues it.
-    pub messages: Vec<Message>,
-    /// More for the template, such as `enable_thinking`.
-    pub variables: Map<String, Value>,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Message {
-    pub role: String,
-    pub content: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub name: Option<String>,
-}
-
-impl Message {
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Message {
-        Message { role: role.into(), content: content.into(), name: None }
+        Prompt::Chat(Chat { messages: messages.into(), ..Chat::default() })
     }
 }

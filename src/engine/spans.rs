@@ -43,7 +43,7 @@ impl Engine {
     /// The same for a chat.
     pub async fn tokenize_chat(&self, chat: Chat) -> Result<Tokenized, Error> {
         self.admit(move |loaded: &Loaded, _permit| {
-            let shielded = loaded.render(chat)?;
+            let (shielded, _) = loaded.render(chat)?;
             let ids = loaded.tokenizer.encode(&shielded, Origin::Template, ALL)?;
             let text: String = parts(&shielded).collect();
             Ok(Tokenized { tokens: align(&text, &ids, loaded.model.vocab()), text })

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 /// Marks a place in a rendered chat that no token may span. Doubled, it stands for itself. Unicode
 /// keeps this code point for a program's own use.
-const CUT: &str = "\u{FDD0}";
+pub const CUT: &str = "\u{FDD0}";
 /// More than the end of a window can differ by from the same text in its whole.
 const EDGE_TOKENS: usize = 256;
 /// Above what prose takes, so that a prompt that fits is nearly always tokenized only once.

@@ -1,57 +1,61 @@
 //! From what a caller asks for to what the backend may trust. All of it blocks.
 
+use super::chat::{Layout, Schemas};
 use super::tokenizer::{Origin, Overflow};
-use super::{Chat, Error, GenerateRequest, Invalid, Loaded, Prompt};
+use super::{Chat, Error, GenerateRequest, Invalid, Loaded, Prompt, ReplyParser};
 use crate::TokenId;
 use crate::backend::Request;
-use crate::decode::{Draw, Logprobs, Sampling, Stops};
+use crate::decode::{Draw, Grammar, GrammarSource, Logprobs, Sampling, Stops};
 use tokio::sync::OwnedSemaphorePermit;
 
 /// The worker compares the end of a reply with every stop string, at every token.
 const MAX_STOP_BYTES: usize = 1024;
 
 impl Loaded {
-    /// Returns the request, and how many characters its prompt has.
+    /// Returns the request, how many characters its prompt has, and the parser for its reply.
     pub(super) fn validate(
         &self,
         request: GenerateRequest,
         permit: OwnedSemaphorePermit,
-    ) -> Result<(Request, usize), Error> {
+    ) -> Result<(Request, usize, ReplyParser), Error> {
         let GenerateRequest { sampling, logprobs, mut stops, cache_scope, .. } = request;
         check_ranges(&sampling, request.max_new_tokens)?;
         stops.strings.retain(|stop| !stop.is_empty());
         self.check_limits(&stops, logprobs)?;
 
-        let (prompt, characters) = self.tokenize(request.prompt, request.truncate)?;
+        let (prompt, characters, mut layout) = self.tokenize(request.prompt, request.truncate)?;
         self.check_ids(prompt.iter().chain(sampling.logit_bias.iter().map(|(id, _)| id)))?;
         let limit = self.fit.max_total_tokens;
         let room = limit - prompt.len();
         let max_new_tokens = request.max_new_tokens.unwrap_or(room);
-        if max_new_tokens > room {
+        if max_new_tokens > room && !request.shortens_reply {
             let (prompt, reply) = (prompt.len(), max_new_tokens);
             return Err(Invalid::TotalLength { limit, prompt, reply }.into());
         }
 
+        layout.find_specials(self.model.vocab());
+        // A format may well hold what looks like a call.
+        layout.anchored |= request.grammar.is_some();
         let request = Request {
-            grammar: request.grammar.map(|source| self.grammars.compile(source)).transpose()?,
+            grammar: self.grammar(&layout, request.grammar)?,
             adapter: request.adapter.map(|name| self.adapter(name)).transpose()?,
             score_prompt: request.score_prompt,
             permit: Some(permit),
             prompt,
-            max_new_tokens,
+            max_new_tokens: max_new_tokens.min(room),
             sampling,
             logprobs,
             stops,
             cache_scope,
         };
-        Ok((request, characters))
+        Ok((request, characters, ReplyParser::new(layout)))
     }
 
     fn tokenize(
         &self,
         prompt: Prompt,
         truncate: Option<usize>,
-    ) -> Result<(Vec<TokenId>, usize), Error> {
+    ) -> Result<(Vec<TokenId>, usize, Layout), Error> {
         let limit = self.fit.max_input_tokens;
         let overflow = match truncate {
             None => Overflow::Refuse(limit),
@@ -62,19 +66,43 @@ impl Loaded {
             "" => Err(Invalid::EmptyPrompt),
             _ => Ok((self.tokenizer.encode(text, origin, overflow)?, text.chars().count())),
         };
+        let mut layout = Layout::default();
         let (tokens, characters) = match prompt {
             Prompt::Tokens(tokens) => (self.tokenizer.fit(tokens, true, overflow)?, 0),
             Prompt::Text(text) => encode(&text, Origin::Caller)?,
             Prompt::Chat(chat) if chat.messages.is_empty() => (Vec::new(), 0),
-            Prompt::Chat(chat) => encode(&self.render(chat)?, Origin::Template)?,
+            Prompt::Chat(chat) => {
+                let text;
+                (text, layout) = self.render(chat)?;
+                encode(&text, Origin::Template)?
+            }
         };
-        if tokens.is_empty() { Err(Invalid::EmptyPrompt.into()) } else { Ok((tokens, characters)) }
+        if tokens.is_empty() {
+            Err(Invalid::EmptyPrompt.into())
+        } else {
+            Ok((tokens, characters, layout))
+        }
     }
 
-    pub(super) fn render(&self, chat: Chat) -> Result<String, Error> {
+    pub(super) fn render(&self, chat: Chat) -> Result<(String, Layout), Error> {
         let template = self.template.as_ref().map_err(|e| Error::Template(e.clone()))?;
-        let text = template.render(chat, &|text| self.tokenizer.shield(text));
-        text.map_err(|e| Error::Template(e.to_string()))
+        template.render(chat, &|text| self.tokenizer.shield(text))
+    }
+
+    /// An agent has many tools, and must not lose them all to one schema that does not compile.
+    fn grammar(
+        &self,
+        layout: &Layout,
+        answer: Option<GrammarSource>,
+    ) -> Result<Option<Grammar>, Invalid> {
+        let compile = |schemas| {
+            let source = layout.grammar(answer.clone(), schemas)?;
+            source.map(|source| self.grammars.compile(source)).transpose()
+        };
+        match compile(Schemas::Enforced) {
+            Err(_) if layout.syntax.is_some() => compile(Schemas::Skipped),
+            compiled => compiled,
+        }
     }
 
     fn adapter(&self, name: String) -> Result<usize, Invalid> {

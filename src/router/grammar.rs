@@ -19,7 +19,9 @@ pub enum Format {
     },
     JsonSchema {
         #[serde(alias = "value")]
-        json_schema: Named,
+        json_schema: Option<Named>,
+        /// Where Responses and Messages have it.
+        schema: Option<Value>,
     },
 }
 
@@ -35,7 +37,10 @@ impl Format {
             Format::Text => return Ok(None),
             Format::Regex { value } => return Ok(Some(GrammarSource::Regex(value))),
             Format::JsonObject { value } => value.unwrap_or_else(|| json!({"type": "object"})),
-            Format::JsonSchema { json_schema } => json_schema.schema,
+            Format::JsonSchema { json_schema, schema } => {
+                let schema = json_schema.map(|named| named.schema).or(schema);
+                schema.ok_or_else(|| Failure::invalid("`json_schema` has no `schema`"))?
+            }
         };
         let invalid = |cause| Failure::invalid(format!("grammar is not valid: {cause}"));
         let mut schema = match schema {

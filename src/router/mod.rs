@@ -1,7 +1,9 @@
 //! The HTTP API. Each dialect turns its wire format into the engine's requests, and events back.
 
 mod access;
+mod anthropic;
 mod body;
+mod conversation;
 mod docs;
 mod failure;
 mod grammar;
@@ -11,6 +13,7 @@ mod replies;
 mod sse;
 mod status;
 mod tgi;
+mod transcript;
 
 pub use access::ApiKey;
 pub use metrics::Metrics;
@@ -85,6 +88,9 @@ pub fn routes(engine: Engine, metrics: Metrics, options: Options) -> Router {
         .route("/vertex", post(tgi::platforms::vertex))
         .route("/v1/chat/completions", post(openai::chat))
         .route("/v1/completions", post(openai::completions))
+        .route("/v1/responses", post(openai::responses))
+        .route("/v1/messages", post(anthropic::messages))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         // The key guards the routes above. Probes and scrapers have none.
         .route_layer(from_fn_with_state(options.api_key, access::guard))
         .route("/", get(status::health))

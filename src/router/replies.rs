@@ -4,7 +4,7 @@ use super::failure::{Cause, Failure};
 use super::metrics;
 use crate::backend::{Event, EventStream, Summary, Token};
 use crate::decode::Choice;
-use crate::engine::{Engine, GenerateRequest};
+use crate::engine::{Engine, GenerateRequest, ReplyParser};
 use axum::http::{HeaderMap, HeaderValue};
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
@@ -16,6 +16,9 @@ use std::time::{Duration, Instant};
 pub struct Replies {
     arrived: Instant,
     prompt_characters: usize,
+    pub prompt_tokens: usize,
+    /// One for each prompt, for a dialect to take.
+    pub parsers: Vec<ReplyParser>,
     /// Each with the index of its prompt.
     unfinished: Vec<(usize, EventStream)>,
 }
@@ -60,11 +63,11 @@ impl Replies {
         let started = try_join_all(requests.into_iter().map(|request| engine.generate(request)));
         let started = started.await.map_err(|error| counted(error.into(), count))?;
         started.iter().for_each(metrics::validated);
-        Ok(Replies {
-            arrived,
-            prompt_characters: started.iter().map(|one| one.prompt_characters).sum(),
-            unfinished: started.into_iter().map(|one| one.events).enumerate().collect(),
-        })
+        let prompt_characters = started.iter().map(|one| one.prompt_characters).sum();
+        let prompt_tokens = started.iter().map(|one| one.prompt_tokens).sum();
+        let each = started.into_iter().enumerate().map(|(i, one)| (one.parser, (i, one.events)));
+        let (parsers, unfinished) = each.unzip();
+        Ok(Replies { arrived, prompt_characters, prompt_tokens, parsers, unfinished })
     }
 
     /// The next event of any reply. A failure ends them all.

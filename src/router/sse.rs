@@ -18,6 +18,9 @@ const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 /// How a dialect spells a stream.
 pub trait Encoder: Send + 'static {
+    /// What is sent without waiting for the model.
+    fn begin(&mut self, _frames: &mut Frames) {}
+
     /// Comes before the first token of a request that has its prompt scored.
     fn prompt(&mut self, _frames: &mut Frames, _index: usize, _scores: Vec<Choice>) {}
 
@@ -66,6 +69,7 @@ pub fn respond(mut replies: Replies, mut encoder: impl Encoder) -> Response {
     let headers = replies.headers();
     let (mut frames, mut silence, mut ended) =
         (Frames::default(), Box::pin(sleep(KEEP_ALIVE)), false);
+    encoder.begin(&mut frames);
     let writes = stream::poll_fn(move |cx| {
         while !ended && let Poll::Ready(next) = replies.poll_next(cx) {
             match next {

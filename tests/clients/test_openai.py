@@ -12,11 +12,6 @@ QUESTION: list[ChatCompletionMessageParam] = [
 ]
 
 
-@pytest.fixture
-def client(url: str) -> openai.OpenAI:
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
-
-
 def test_a_chat_streams_with_usage(client: openai.OpenAI) -> None:
     with client.chat.completions.stream(
         model="any",

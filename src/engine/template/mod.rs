@@ -2,23 +2,21 @@
 
 mod tojson;
 
-use super::Chat;
+pub use tojson::dumps;
+
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, Value};
 use minijinja::{Environment, Error, ErrorKind};
 use regex::Regex;
-use serde_json::json;
 
 const NAME: &str = "chat template";
 /// Instructions for one rendering: enough for thousands of messages, and spent within a second.
 const FUEL: u64 = 10_000_000;
-/// Follows a message that the reply continues, to find its end in what the template makes of it.
-const CONTINUE_HERE: char = '\u{FDD1}';
 
-pub struct ChatTemplate(Environment<'static>);
+pub struct Jinja(Environment<'static>);
 
-impl ChatTemplate {
-    pub fn new(source: &str, bos: Option<&str>, eos: Option<&str>) -> Result<ChatTemplate, Error> {
+impl Jinja {
+    pub fn new(source: &str, bos: Option<&str>, eos: Option<&str>) -> Result<Jinja, Error> {
         let mut jinja = Environment::new();
         jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         jinja.set_fuel(Some(FUEL));
@@ -40,41 +38,11 @@ impl ChatTemplate {
         let generation = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})");
         let source = generation.expect("a valid pattern").replace_all(source, "${1}with${2}");
         jinja.add_template_owned(NAME, source.replace("\r\n", "\n"))?;
-        Ok(ChatTemplate(jinja))
+        Ok(Jinja(jinja))
     }
 
-    /// The prompt for the next reply. Every string of the caller's goes through `shield`.
-    pub fn render(&self, chat: Chat, shield: &impl Fn(&str) -> String) -> Result<String, Error> {
-        let Chat { mut messages, mut variables } = chat;
-        let unfinished = messages.last_mut().filter(|last| last.role == "assistant");
-        let continues = unfinished.is_some();
-        if let Some(message) = unfinished {
-            // A space at the end belongs to the next token.
-            message.content = format!("{}{CONTINUE_HERE}", message.content.trim_end());
-        }
-        variables.insert("messages".into(), json!(messages));
-        variables.insert("add_generation_prompt".into(), json!(!continues));
-
-        let context = map_strings(variables.into(), shield);
-        let mut text = self.0.get_template(NAME)?.render(Serde(&context))?;
-        if continues {
-            let end = text.rfind(CONTINUE_HERE);
-            text.truncate(end.ok_or_else(|| failure("it drops the last message"))?);
-        }
-        Ok(text)
-    }
-}
-
-fn map_strings(value: serde_json::Value, change: &impl Fn(&str) -> String) -> serde_json::Value {
-    use serde_json::Value::{Array, Object, String};
-    match value {
-        String(text) => String(change(&text)),
-        Array(items) => items.into_iter().map(|item| map_strings(item, change)).collect(),
-        Object(fields) => fields
-            .into_iter()
-            .map(|(key, item)| (change(&key), map_strings(item, change)))
-            .collect(),
-        other => other,
+    pub fn render(&self, context: &serde_json::Value) -> Result<String, Error> {
+        self.0.get_template(NAME)?.render(Serde(context))
     }
 }
 
@@ -85,13 +53,14 @@ fn failure(cause: impl ToString) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::Message;
+    use serde_json::json;
 
-    fn render(source: &str, turns: &[(&str, &str)]) -> Result<String, Error> {
-        let messages = turns.iter().map(|&(role, text)| Message::new(role, text)).collect();
-        let variables = json!({"extra": {"b": [1, 2.5, "é<\n"], "a": {}}});
-        let chat = Chat { messages, variables: variables.as_object().unwrap().clone() };
-        ChatTemplate::new(source, Some("<s>"), None)?.render(chat, &str::to_owned)
+    fn render(source: &str) -> Result<String, Error> {
+        Jinja::new(source, Some("<s>"), None)?.render(&json!({
+            "messages": [{"role": "user", "content": " Hi "}],
+            "add_generation_prompt": true,
+            "extra": {"b": [1, 2.5, "é<\n"], "a": {}},
+        }))
     }
 
     #[test]
@@ -104,6 +73,8 @@ mod tests {
             ("a {%- generation %}\nb{% endgeneration -%} c", "abc"),
             ("{% for n in [1, 2] %}{{ n }}{% break %}{% endfor %}", "1"),
             ("{{ strftime_now('%Y') | int > 2000 }}", "True"),
+            ("{{ extra | string }}", r"{'b': [1, 2.5, 'é<\n'], 'a': {}}"),
+            ("{{ 'é\u{FDD0}' | tojson(ensure_ascii=true) }}", "\"\\u00e9\u{FDD0}\""),
             ("{{ extra | tojson }}", r#"{"b": [1, 2.5, "é<\n"], "a": {}}"#),
             (
                 "{{ extra | tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':')) }}",
@@ -114,15 +85,8 @@ mod tests {
                 "{\n \"a\": [\n  1\n ],\n \"b\": []\n}",
             ),
         ] {
-            assert_eq!(render(source, &[("user", " Hi ")]).unwrap(), expected, "{source}");
+            assert_eq!(render(source).unwrap(), expected, "{source}");
         }
-    }
-
-    #[test]
-    fn a_last_message_of_the_assistant_is_left_open() {
-        let source = "{% for m in messages %}<{{ m.role }}>{{ m.content | trim }}<end>{% endfor %}";
-        let text = render(source, &[("user", "end"), ("assistant", "end ")]).unwrap();
-        assert_eq!(text, "<user>end<end><assistant>end");
     }
 
     #[test]
@@ -136,7 +100,7 @@ mod tests {
             ),
             ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ] {
-            let error = render(source, &[("user", "Hi")]).unwrap_err().to_string();
+            let error = render(source).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");
         }
     }

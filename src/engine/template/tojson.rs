@@ -1,6 +1,7 @@
 //! `tojson` as Python's `json.dumps`, whose spacing models were trained on.
 
 use super::failure;
+use crate::engine::tokenizer::CUT;
 use minijinja::Error;
 use minijinja::value::{Kwargs, Value};
 use serde_json::Value as Json;
@@ -20,7 +21,14 @@ pub fn filter(value: &Value, options: Kwargs) -> Result<String, Error> {
         json.sort_all_objects();
     }
     let text = Layout { indent, comma, colon }.write(&json, 0);
-    Ok(if ensure_ascii { text.encode_utf16().map(ascii).collect() } else { text })
+    // A cut is no part of the text, and must reach the tokenizer as it is.
+    let escape = |part: &str| String::from_iter(part.encode_utf16().map(ascii));
+    Ok(if ensure_ascii { Vec::from_iter(text.split(CUT).map(escape)).join(CUT) } else { text })
+}
+
+/// With the default options.
+pub fn dumps(json: &Json) -> String {
+    Layout { indent: None, comma: ", ".into(), colon: ": ".into() }.write(json, 0)
 }
 
 struct Layout {

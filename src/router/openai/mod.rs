@@ -1,26 +1,30 @@
-//! OpenAI's chat and completions routes.
+//! OpenAI's chat, completions and Responses routes.
 
 mod chat;
 mod completions;
 mod error;
 mod options;
 mod reply;
+mod responses;
+mod tools;
+
+pub use chat::conversation;
+pub use options::Options;
 
 use super::body::Body;
 use super::failure::Failure;
 use super::replies::{Replies, refused};
-use super::{State, sse};
+use super::{State, sse, transcript};
 use crate::decode::Logprobs;
 use crate::engine::{Engine, Prompt};
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use error::Error;
-use options::Options;
 use reply::{Piece, Writer};
 use serde::Serialize;
 use serde_json::Value;
 
-/// What sets the two routes apart.
+/// What sets chat and completions apart.
 trait Endpoint: Send + 'static {
     const ID_PREFIX: &str;
     /// The `object` of a whole reply.
@@ -31,32 +35,21 @@ trait Endpoint: Send + 'static {
     fn read(json: &Value) -> Result<(Vec<Prompt>, Logprobs), Failure>;
 
     /// The fields of a choice that hold its text.
-    fn text(text: &str, part: Part) -> impl Serialize;
+    fn text(piece: Piece) -> impl Serialize;
 
     fn logprobs<'a>(engine: &'a Engine, piece: Piece<'a>) -> impl Serialize;
-}
-
-/// Which part of a reply a choice holds.
-#[derive(Clone, Copy)]
-enum Part {
-    Whole,
-    Chunk { names_role: bool },
 }
 
 pub async fn chat(app: State, call: Request) -> Result<Response, Error> {
     respond::<chat::Chat>(app, call).await
 }
 
-/// The conversation in a chat call, for `/chat_tokenize`.
-pub fn conversation(json: &Value) -> Result<crate::engine::Chat, Failure> {
-    match chat::Chat::read(json)?.0.pop() {
-        Some(Prompt::Chat(chat)) => Ok(chat),
-        _ => unreachable!("a chat call has one conversation"),
-    }
-}
-
 pub async fn completions(app: State, call: Request) -> Result<Response, Error> {
     respond::<completions::Completions>(app, call).await
+}
+
+pub async fn responses(app: State, call: Request) -> Result<Response, Error> {
+    Ok(transcript::respond::<responses::Responses>(app, call).await?)
 }
 
 async fn respond<E: Endpoint>(app: State, call: Request) -> Result<Response, Error> {
@@ -68,8 +61,9 @@ async fn respond<E: Endpoint>(app: State, call: Request) -> Result<Response, Err
         let requests = options.requests(loaded, prompts, logprobs, cache_scope)?;
         Ok((options.stream, Writer::<E>::new(app.engine.clone(), &options, &requests)?, requests))
     };
-    let (streams, writer, requests) = read.await.map_err(refused)?;
-    let replies = Replies::start(&app.engine, requests).await?;
+    let (streams, mut writer, requests) = read.await.map_err(refused)?;
+    let mut replies = Replies::start(&app.engine, requests).await?;
+    writer.parsers.append(&mut replies.parsers);
     if streams {
         return Ok(sse::respond(replies, writer));
     }

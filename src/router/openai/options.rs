@@ -1,4 +1,4 @@
-//! The options that chat and completions share.
+//! The options that OpenAI's routes share, and that Anthropic's spells alike.
 
 use crate::TokenId;
 use crate::backend::CacheScope;
@@ -14,13 +14,10 @@ use std::num::NonZeroUsize;
 
 const UNSUPPORTED: &Unsupported = &[
     ("suffix", &[]),
-    ("tools", &[]),
-    ("tool_choice", &["none", "auto"]),
     ("functions", &[]),
     ("function_call", &["none", "auto"]),
     ("modalities", &["text"]),
     ("audio", &[]),
-    ("reasoning_effort", &[]),
     ("verbosity", &["medium"]),
     ("web_search_options", &[]),
     // What the users of other servers bring along.
@@ -141,6 +138,7 @@ impl Options {
         };
         let grammar = self.response_format.clone().map_or(Ok(None), Format::grammar)?;
         let request = |prompt: &Prompt, draw| GenerateRequest {
+            shortens_reply: false,
             score_prompt: self.echo,
             adapter: self.model.clone().filter(|name| loaded.adapters.contains(name)),
             prompt: prompt.clone(),
@@ -155,6 +153,19 @@ impl Options {
         };
         let choices = prompts.iter().flat_map(|prompt| (0..self.n()).map(move |k| (prompt, k)));
         choices.map(|(prompt, choice)| Ok(request(prompt, self.draw(choice)?))).collect()
+    }
+
+    /// For a route that has one reply, and sets the prompt itself.
+    pub fn lone_request(
+        &self,
+        loaded: &Loaded,
+        cache_scope: CacheScope,
+    ) -> Result<GenerateRequest, Failure> {
+        if self.n() > 1 || self.best_of > 1 || self.echo {
+            return Err(Failure::invalid("`n`, `best_of` and `echo` are not supported here"));
+        }
+        let prompts = vec![Prompt::chat([])];
+        Ok(self.requests(loaded, prompts, Logprobs::None, cache_scope)?.remove(0))
     }
 
     /// To the users of other servers, -1 means no `top_k` and no `seed`.

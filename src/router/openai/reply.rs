@@ -1,12 +1,12 @@
 //! The envelope of a reply, whole or streamed.
 
+use super::Endpoint;
 use super::completions::Echo;
 use super::error::Error;
 use super::options::Options;
-use super::{Endpoint, Part};
 use crate::backend::{FinishReason, Summary, Token};
 use crate::decode::{self, Logprobs};
-use crate::engine::{Engine, GenerateRequest};
+use crate::engine::{Engine, GenerateRequest, Part, ReplyParser};
 use crate::router::failure::Failure;
 use crate::router::replies::Reply;
 use crate::router::sse::{Encoder, Frames};
@@ -75,12 +75,25 @@ pub struct Piece<'a> {
     pub tokens: &'a [Token],
     /// Characters in the reply's earlier tokens.
     pub offset: usize,
-    part: Part,
-    text: &'a str,
+    pub parts: &'a [Part],
+    /// `None` if this is the whole reply.
+    pub chunk: Option<Chunk>,
     summary: Option<&'a Summary>,
 }
 
+/// What a chunk need not say again. TGI's client needs it all in every chunk, and OpenAI's would
+/// join the repeats into one word.
+#[derive(Clone, Copy)]
+pub struct Chunk {
+    pub names_role: bool,
+    pub repeats_ids: bool,
+    /// Calls that earlier chunks have named.
+    pub named_calls: usize,
+}
+
 pub struct Writer<E> {
+    /// One for each reply, once they have started.
+    pub parsers: Vec<ReplyParser>,
     engine: Engine,
     id: String,
     created: i64,
@@ -93,9 +106,8 @@ pub struct Writer<E> {
     echoes: Vec<Echo>,
     /// Of each reply that has ended.
     summaries: Vec<Option<Summary>>,
-    /// TGI's client, which asks for the model `tgi`, needs the role in every chunk. OpenAI's would
-    /// join them into one word.
-    repeats_role: bool,
+    /// TGI's client asks for the model `tgi`.
+    is_tgi_client: bool,
     /// The characters sent of each reply that has begun.
     sent: Vec<Option<usize>>,
     endpoint: PhantomData<E>,
@@ -112,6 +124,7 @@ impl<E: Endpoint> Writer<E> {
         let echoes =
             echoed.map(|request| Echo::new(&request.prompt, options.max_tokens() == Some(0)));
         Ok(Writer {
+            parsers: Vec::new(),
             id: format!("{}-{:032x}", E::ID_PREFIX, rand::random::<u128>()),
             created: jiff::Timestamp::now().as_second(),
             model: model.unwrap_or(&engine.loaded().name).clone(),
@@ -121,7 +134,7 @@ impl<E: Endpoint> Writer<E> {
             n: options.n(),
             echoes: echoes.collect::<Result<_, _>>()?,
             summaries: vec![None; requests.len()],
-            repeats_role: options.model.as_deref() == Some("tgi"),
+            is_tgi_client: options.model.as_deref() == Some("tgi"),
             sent: vec![None; requests.len()],
             endpoint: PhantomData,
             engine,
@@ -134,27 +147,34 @@ impl<E: Endpoint> Writer<E> {
             *tokens = [&prompt, echo.sequel(tokens, summary)].concat();
         }
         self.summaries = replies.iter().map(|reply| Some(reply.summary)).collect();
-        let texts: Vec<_> = replies.iter().map(Reply::text).collect();
-        let choices = replies.iter().zip(&texts).enumerate().map(|(index, (reply, text))| {
+        let parsers = self.parsers.iter_mut().zip(&replies);
+        let parts =
+            Vec::from_iter(parsers.map(|(parser, reply)| parser.parse(&reply.tokens, true)));
+        let choices = replies.iter().zip(&parts).enumerate().map(|(index, (reply, parts))| {
             let Reply { tokens, summary, .. } = reply;
             self.choice(
                 index,
-                Piece { tokens, offset: 0, part: Part::Whole, text, summary: Some(summary) },
+                Piece { tokens, offset: 0, parts, chunk: None, summary: Some(summary) },
             )
         });
         Json(self.envelope(&choices.collect::<Vec<_>>(), Some(self.usage()))).into_response()
     }
 
     fn chunk(&mut self, frames: &mut Frames, index: usize, tokens: &[Token]) {
-        let text: String = tokens.iter().map(|token| token.text.as_str()).collect();
         let summary = self.summaries[index].as_ref();
-        if text.is_empty() && !self.has_logprobs && summary.is_none() {
+        let chunk = Chunk {
+            names_role: self.is_tgi_client || self.sent[index].is_none(),
+            repeats_ids: self.is_tgi_client,
+            named_calls: self.parsers[index].calls(),
+        };
+        let parts = &self.parsers[index].parse(tokens, summary.is_some());
+        if parts.is_empty() && !self.has_logprobs && summary.is_none() {
             return;
         }
-        let part = Part::Chunk { names_role: self.repeats_role || self.sent[index].is_none() };
         let offset = self.sent[index].unwrap_or(0);
-        self.sent[index] = Some(offset + text.chars().count());
-        let piece = Piece { tokens, offset, part, text: &text, summary };
+        self.sent[index] =
+            Some(offset + tokens.iter().flat_map(|token| token.text.chars()).count());
+        let piece = Piece { tokens, offset, parts, chunk: Some(chunk), summary };
         frames.json(&self.envelope(&[self.choice(index, piece)], None));
     }
 
@@ -165,10 +185,11 @@ impl<E: Endpoint> Writer<E> {
     fn choice<'a>(&'a self, index: usize, piece: Piece<'a>) -> impl Serialize {
         Choice {
             index,
-            text: E::text(piece.text, piece.part),
+            text: E::text(piece),
             logprobs: self.has_logprobs.then(|| E::logprobs(&self.engine, piece)),
             finish_reason: piece.summary.map(|summary| match summary.finish_reason {
                 FinishReason::Length => "length",
+                _ if self.parsers[index].has_called() => "tool_calls",
                 FinishReason::EndOfGeneration | FinishReason::StopString => "stop",
             }),
         }

@@ -84,6 +84,7 @@ impl Call {
         };
         let is_scored = streams || details || best_of > 1 || top > 0;
         let request = GenerateRequest {
+            shortens_reply: false,
             score_prompt: decoder_input_details,
             adapter: parameters.adapter_id.filter(|name| !name.is_empty()),
             truncate: parameters.truncate,

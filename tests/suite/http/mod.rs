@@ -5,10 +5,13 @@ pub mod adapters;
 mod completions;
 mod flags;
 mod grammars;
+mod messages;
 mod openai;
 mod operations;
+mod responses;
 mod tgi;
 mod tgi_routes;
+mod tools;
 
 use serde_json::{Value, json};
 

@@ -171,7 +171,7 @@ impl Answer {
     #[track_caller]
     pub fn events(&self) -> Vec<Value> {
         assert_eq!(self.headers["content-type"], "text/event-stream", "{}", self.text);
-        let data = self.text.split_terminator("\n\n").filter_map(|f| f.strip_prefix("data: "));
+        let data = self.text.lines().filter_map(|line| line.strip_prefix("data: "));
         data.filter(|&data| data != "[DONE]").map(|d| serde_json::from_str(d).unwrap()).collect()
     }
 

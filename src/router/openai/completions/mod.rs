@@ -4,16 +4,19 @@ mod echo;
 
 pub use echo::Echo;
 
+use super::Endpoint;
 use super::reply::Piece;
-use super::{Endpoint, Part};
 use crate::TokenId;
 use crate::decode::{Logprobs, Scored};
 use crate::engine::{Engine, Prompt};
-use crate::router::body;
+use crate::router::body::{self, Unsupported};
 use crate::router::failure::Failure;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use std::borrow::Cow;
+
+const UNSUPPORTED: &Unsupported =
+    &[("tools", &[]), ("tool_choice", &["none", "auto"]), ("reasoning_effort", &[])];
 
 #[derive(Deserialize)]
 struct Call {
@@ -53,6 +56,7 @@ impl Endpoint for Completions {
     const CHUNK: &str = Self::WHOLE;
 
     fn read(json: &Value) -> Result<(Vec<Prompt>, Logprobs), Failure> {
+        body::refuse(json, UNSUPPORTED)?;
         let Call { prompt, logprobs } = body::parse(json)?;
         let prompts = match prompt {
             Prompts::Tokens(tokens) => vec![Prompt::Tokens(tokens)],
@@ -63,8 +67,8 @@ impl Endpoint for Completions {
         Ok((prompts, logprobs.map_or(Logprobs::None, |top| Logprobs::Model { top })))
     }
 
-    fn text(text: &str, _: Part) -> impl Serialize {
-        Text { text }
+    fn text(piece: Piece) -> impl Serialize {
+        Text { text: piece.parts.first().map_or("", |part| &part.text) }
     }
 
     fn logprobs<'a>(engine: &'a Engine, piece: Piece<'a>) -> impl Serialize {

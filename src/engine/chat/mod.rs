@@ -1,0 +1,73 @@
+//! Conversations, in each model's own words: a prompt from its template, a grammar for its calls,
+//! and a parser that splits its reply.
+
+mod context;
+mod grammar;
+mod layout;
+mod parse;
+mod request;
+mod style;
+mod syntax;
+
+pub use grammar::Schemas;
+pub use layout::Layout;
+pub use parse::{Part, ReplyParser, Section};
+pub use request::{Call, Chat, Message, Tool, ToolChoice, Tools};
+
+use super::Error;
+use super::template::Jinja;
+use context::{CONTINUE_HERE, context};
+use style::Style;
+
+pub struct ChatTemplate {
+    jinja: Jinja,
+    style: Style,
+}
+
+impl ChatTemplate {
+    pub fn new(
+        source: &str,
+        bos: Option<&str>,
+        eos: Option<&str>,
+    ) -> Result<ChatTemplate, minijinja::Error> {
+        let jinja = Jinja::new(source, bos, eos)?;
+        Ok(ChatTemplate { style: Style::of(source, &jinja), jinja })
+    }
+
+    /// The prompt for the next reply, and what may follow it. Every string of the caller's goes
+    /// through `shield`.
+    pub fn render(
+        &self,
+        chat: Chat,
+        shield: &dyn Fn(&str) -> String,
+    ) -> Result<(String, Layout), Error> {
+        chat.tools.check()?;
+        let text = self.jinja.render(&context(&chat, &self.style, shield));
+        let mut text = text.map_err(|error| Error::Template(error.to_string()))?;
+        if chat.is_continued() {
+            let dropped = || Error::Template("it drops the last message".into());
+            text.truncate(text.rfind(CONTINUE_HERE).ok_or_else(dropped)?);
+        }
+
+        let Style { thinking, syntax, .. } = self.style;
+        let mut opened = thinking.filter(|thinking| text.trim_end().ends_with(thinking.open));
+        // Some templates open the reasoning whatever they are told.
+        if let Some(thinking) = opened.take_if(|_| chat.think == Some(false)) {
+            text.extend([thinking.close, "\n\n"]);
+        }
+        let may_open = thinking
+            .filter(|thinking| !chat.is_continued() && !text.trim_end().ends_with(thinking.close));
+        let layout = Layout {
+            thinking: opened.or(may_open),
+            is_thinking: opened.is_some(),
+            syntax: (!chat.tools.shown().is_empty()).then_some(syntax),
+            anchored: syntax.anchored,
+            tools: chat.tools,
+            specials: Vec::new(),
+        };
+        Ok((text, layout))
+    }
+}
+
+#[cfg(test)]
+mod tests;
