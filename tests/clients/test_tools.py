@@ -1,8 +1,9 @@
-"""A tool round trip with OpenAI's client, on a model whose template has no tools."""
+"""Tool calls with OpenAI's client and the hub's, on a model whose template has no tools."""
 
 from typing import Literal
 
 import openai
+from huggingface_hub import InferenceClient
 from openai.types.chat import ChatCompletionMessageParam
 from pydantic import BaseModel
 
@@ -57,3 +58,18 @@ def test_a_greeting_calls_nothing(client: openai.OpenAI) -> None:
         max_tokens=8,
     )
     assert reply.choices[0].message.content and reply.choices[0].message.tool_calls is None
+
+
+def test_the_hubs_client_reads_a_streamed_call_as_from_tgi(url: str) -> None:
+    chunks = InferenceClient(url).chat_completion(
+        [{"role": "user", "content": "How warm is it in Paris?"}],
+        model="tgi",
+        tools=TOOLS,  # type: ignore[call-overload]
+        tool_choice="weather",
+        tool_prompt="Use a tool.",
+        temperature=0,
+        stream=True,
+    )
+    calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
+    assert calls[0].function.name == "weather" and {call.id for call in calls} == {calls[0].id}
+    assert "".join(call.function.arguments for call in calls) == '{"city": "Paris"}'

@@ -74,6 +74,17 @@ fn a_model_opens_a_call_in_its_own_syntax_and_is_then_held_to_the_schema() {
 }
 
 #[test]
+fn a_tagged_string_is_free_text_that_comes_out_as_json() {
+    let tagged = server("<tool_call><function=NAME>", "");
+    let schema = json!({"properties": {"code": {"type": "string"}}, "required": ["code"]});
+    let options = json!({"tools": [tool("run", schema)], "tool_choice": "run", "max_tokens": 50});
+    let cut = choice(&tagged, &offer(saying(&[("\"", 100)]), options));
+    let arguments = calls(&cut)[0]["function"]["arguments"].as_str().unwrap();
+    assert!(arguments.starts_with(r#"{"code": "\"\""#), "{arguments}");
+    assert_eq!(cut["finish_reason"], "length");
+}
+
+#[test]
 fn a_reply_without_a_call_takes_one_pass() {
     let server = server(HERMES, "");
     let call = offer(saying(&[("a", 100), END]), json!({}));
