@@ -47,6 +47,15 @@ def test_an_echo_scores_its_prompt(client: openai.OpenAI) -> None:
     assert paris[-1] > rome[-1]
 
 
+def test_several_choices_stream_side_by_side(client: openai.OpenAI) -> None:
+    with client.chat.completions.stream(
+        model="any", messages=QUESTION, n=2, seed=1, temperature=2, max_tokens=4, logprobs=True
+    ) as stream:
+        first, second = stream.until_done().current_completion_snapshot.choices
+    assert first.message.content != second.message.content
+    assert second.logprobs and len(second.logprobs.content or []) == 4
+
+
 def test_a_reply_parses_into_a_class(client: openai.OpenAI) -> None:
     class Capital(BaseModel):
         city: Literal["Paris", "Rome"]

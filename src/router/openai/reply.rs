@@ -209,6 +209,19 @@ impl<E: Endpoint> Writer<E> {
 }
 
 impl<E: Endpoint> Encoder for Writer<E> {
+    /// OpenAI's client needs several choices to open in order, each with an empty chunk.
+    fn begin(&mut self, frames: &mut Frames) {
+        if self.n == 1 {
+            return;
+        }
+        let chunk = Some(Chunk { names_role: true, repeats_ids: false, named_calls: 0 });
+        let piece = Piece { tokens: &[], offset: 0, parts: &[], chunk, summary: None };
+        for index in 0..self.sent.len() {
+            self.sent[index] = Some(0);
+            frames.json(&self.envelope(&[self.choice(index, piece)], None));
+        }
+    }
+
     fn prompt(&mut self, frames: &mut Frames, index: usize, scores: Vec<decode::Choice>) {
         self.chunk(frames, index, &self.echoes[index].tokens(self.engine.vocab(), scores));
     }
