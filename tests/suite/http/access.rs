@@ -15,10 +15,15 @@ fn the_exact_key_opens_every_working_route() {
             .env("AIP_PREDICT_ROUTE", "/predict"),
     );
     let plain = generate("a", json!({}));
-    let call = with(chat("a", json!({"prompt": "a", "instances": [plain]})), plain).to_string();
+    let prompts = json!({"input": "a", "max_output_tokens": 8, "instances": [plain]});
+    let call = with(chat("a", prompts), plain);
     let native = ["/", "/generate", "/generate_stream", "/tokenize", "/chat_tokenize"];
     let wrapped = ["/invocations", "/vertex", "/predict"];
-    for path in native.into_iter().chain(wrapped).chain([CHAT, COMPLETIONS]) {
+    let dialects =
+        [CHAT, COMPLETIONS, "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"];
+    for path in native.into_iter().chain(wrapped).chain(dialects) {
+        let prompt = json!({"prompt": (path == COMPLETIONS).then_some("a")});
+        let call = with(call.clone(), prompt).to_string();
         let post = |header| Answer::from(server.send(path, &[JSON, header], &call));
         for wrong in [("x", "Abc"), ("authorization", "Bearer aBC"), ("x-api-key", "Ab")] {
             let refusal = post(wrong);
