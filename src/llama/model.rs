@@ -167,6 +167,10 @@ impl Model {
         self.ask(sys::llama_model_size)
     }
 
+    pub fn bytes_per_weight(&self) -> f32 {
+        self.weight_bytes() as f32 / self.ask(sys::llama_model_n_params) as f32
+    }
+
     /// The longest sequence that the model was trained on, stretched by any RoPE factor.
     pub fn trained_context(&self) -> usize {
         let factor = self.settings.rope.map_or(1.0, |(_, factor)| factor);

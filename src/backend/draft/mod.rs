@@ -9,6 +9,7 @@ mod record;
 
 use super::StartError;
 use super::job::Job;
+use crate::kernels::Isa;
 use crate::llama::{Context, Model};
 use crate::schedule::Scheduler;
 use lookup::Lookup;
@@ -16,6 +17,8 @@ use model::{Agreement, DraftModel};
 use std::sync::Arc;
 
 const MAX_DRAFT: usize = 24;
+/// A change in the number of rows makes llama.cpp build its graph again, so no guess is quite free.
+const LEAST_ODDS: f32 = 0.16;
 
 /// What has been learnt about guessing one sequence.
 #[derive(Default)]
@@ -33,11 +36,13 @@ pub struct Drafter {
 impl Drafter {
     pub fn new(served: &Context, model: Option<Arc<Model>>) -> Result<Drafter, StartError> {
         let model = model.map(|model| DraftModel::new(model, served)).transpose()?;
-        let balance = match served.model().isa().map(|isa| isa.name()) {
-            Some("avx512") => 10.0,
-            Some(_) => 4.0,
+        // Tokens that the kernels multiply by a weight in the time it takes to read one byte.
+        let pace = match served.model().isa().map(Isa::name) {
+            Some("avx512") => 16.0,
+            Some(_) => 5.0,
             None => 2.0,
         };
+        let balance = pace * served.model().bytes_per_weight();
         Ok(Drafter { model, balance })
     }
 
@@ -61,7 +66,8 @@ impl Drafter {
         guesses.sort_by(|a, b| b.0.total_cmp(&a.0));
         let (mut rows, mut gain) = (backlog, backlog as f32);
         for (odds, index, token) in guesses {
-            if (gain + odds) / self.step_cost(rows + 1) <= MARGIN * gain / self.step_cost(rows) {
+            let pays = (gain + odds) / self.step_cost(rows + 1) > gain / self.step_cost(rows);
+            if !pays || odds < LEAST_ODDS {
                 break;
             }
             sequences[index].1.draft.push(token);
@@ -86,5 +92,3 @@ impl Drafter {
         }
     }
 }
-
-const MARGIN: f32 = 1.005;

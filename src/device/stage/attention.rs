@@ -108,7 +108,7 @@ impl<'a> AttentionStage<'a> {
                 .map(|pool| slice::from_raw_parts(pool.data.cast(), strips));
             Attention { shape, scale: self.scale, cache: Cache { keys, values } }.run(
                 shared.isa,
-                plan.task(task),
+                (plan, task),
                 work,
                 |row, head| self.queries.get(head * self.tokens + row),
                 |row, head| self.out.get_mut(row * shape.heads + head),

@@ -80,9 +80,8 @@ impl Plan {
         self.tasks.len()
     }
 
-    pub fn task(&self, index: usize) -> (&Team, Range<usize>) {
-        let (team, kv_heads) = &self.tasks[index];
-        (&self.teams[*team], kv_heads.clone())
+    pub(super) fn task(&self, index: usize) -> Option<(&Team, &Range<usize>)> {
+        self.tasks.get(index).map(|(team, kv_heads)| (&self.teams[*team], kv_heads))
     }
 }
 

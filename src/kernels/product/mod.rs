@@ -15,7 +15,7 @@ pub use input::{Block, Encoding, quantize};
 
 use super::Isa;
 use super::rowwise::gate;
-use super::simd::{LANES, Line, Simd, unroll, vectorize};
+use super::simd::{Fetch, LANES, Line, Simd, unroll, vectorize};
 use format::{Packed, Unpack, WORDS, Zero, with_format};
 
 /// Columns that the kernel takes at a time.
@@ -117,7 +117,7 @@ impl Tile {
                 unroll!(odd in [0, 1] => if odd < blocks {
                 let block = 2 * pair + odd;
                                let share = lines.len().div_ceil(blocks);
-                               s.prefetch_lines(lines.as_ptr().wrapping_add(block * share + PREFETCH), share);
+                               s.prefetch_lines(lines.as_ptr().wrapping_add(block * share + PREFETCH), share, Fetch::Soon);
                                let input = &input[block * tokens..][..tokens];
                                let sums = if blocks == 1 { &mut *totals } else { &mut *partials };
                                if S::REGISTERS >= 32 {

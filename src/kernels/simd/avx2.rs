@@ -1,6 +1,6 @@
 //! AVX2 with FMA and F16C: a vector is a pair of registers.
 
-use super::{LANES, Simd};
+use super::{Fetch, LANES, Simd};
 use half::f16;
 use std::arch::x86_64::*;
 
@@ -118,8 +118,11 @@ impl Simd for Avx2 {
             ],
             _ => [[a[0], b[0]], [a[1], b[1]]],
         };
+    }
 
-        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    #[inline(always)]
+    fn prefetch(self, address: *const u8, when: Fetch) {
+        super::x86::prefetch(address, when);
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! AVX-512 with VNNI: a vector is one register.
 
-use super::{LANES, Simd};
+use super::{Fetch, LANES, Simd};
 use half::f16;
 use std::arch::x86_64::*;
 
@@ -106,8 +106,11 @@ impl Simd for Avx512 {
             let second = _mm512_add_epi32(first, step);
             [_mm512_permutex2var_epi32(a, first, b), _mm512_permutex2var_epi32(a, second, b)]
         };
+    }
 
-        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    #[inline(always)]
+    fn prefetch(self, address: *const u8, when: Fetch) {
+        super::x86::prefetch(address, when);
     }
 
     #[inline(always)]

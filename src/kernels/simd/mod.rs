@@ -20,6 +20,9 @@ mod avx2;
 #[allow(unsafe_code)]
 mod avx512;
 mod portable;
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+mod x86;
 
 use half::f16;
 use std::hint::black_box;
@@ -89,7 +92,12 @@ impl Isa {
 
     /// Starts to bring some memory into the cache.
     pub fn prefetch(self, lines: &[Line]) {
-        vectorize!(self, |s| s.prefetch_lines(lines.as_ptr(), lines.len()))
+        vectorize!(self, |s| s.prefetch_lines(lines.as_ptr(), lines.len(), Fetch::Later))
+    }
+
+    /// Starts to take over the cache lines at these addresses, which are about to be written.
+    pub fn claim(self, addresses: impl Iterator<Item = *const u8>) {
+        vectorize!(self, |s| addresses.for_each(|address| s.prefetch(address, Fetch::ToWrite)))
     }
 
     pub fn is_vectorized(self) -> bool {
@@ -169,14 +177,14 @@ pub trait Simd: Copy {
     );
 
     /// Starts to bring a cache line near. The address need not be valid.
-    fn prefetch(self, address: *const u8);
+    fn prefetch(self, address: *const u8, when: Fetch);
 
     #[inline(always)]
-    fn prefetch_lines(self, first: *const Line, count: usize) {
+    fn prefetch_lines(self, first: *const Line, count: usize, when: Fetch) {
         // Kept a loop: from one instruction that steps line by line the hardware sees a stream,
         // and joins in. Unrolled, this costs a quarter of the bandwidth.
         for line in 0..black_box(count) {
-            self.prefetch(first.wrapping_add(black_box(line)).cast());
+            self.prefetch(first.wrapping_add(black_box(line)).cast(), when);
         }
     }
 
@@ -260,6 +268,15 @@ macro_rules! unroll {
     })*};
 }
 pub(super) use unroll;
+
+/// When, and how, prefetched memory will be used.
+#[derive(Clone, Copy)]
+pub enum Fetch {
+    Soon,
+    /// After more has been read than the first-level cache holds.
+    Later,
+    ToWrite,
+}
 
 /// How lanes are folded together.
 #[derive(Clone, Copy)]

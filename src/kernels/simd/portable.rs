@@ -1,6 +1,6 @@
 //! Plain Rust, lane by lane.
 
-use super::{LANES, Simd};
+use super::{Fetch, LANES, Simd};
 use bytemuck::cast;
 use half::f16;
 use std::array::from_fn;
@@ -76,7 +76,7 @@ impl Simd for Portable {
             from_fn(|i| if i & run == 0 { a[i] } else { b[i - run] }),
             from_fn(|i| if i & run == 0 { a[i + run] } else { b[i] }),
         ];
-        fn prefetch(_address: *const u8) = ();
+        fn prefetch(_address: *const u8, _when: Fetch) = ();
     }
 
     #[inline(never)]
