@@ -3,6 +3,8 @@
 mod distribution;
 mod grammar;
 mod sampler;
+#[cfg(test)]
+mod tests;
 mod text;
 
 pub use grammar::{Grammar, GrammarCompiler, GrammarError, GrammarSource};

@@ -12,9 +12,9 @@ use super::crew::Crew;
 use super::ffi::*;
 use super::stage::{Scratch, Shared, Stage};
 use super::tensor::Tensor;
-use crate::kernels::Isa;
 use crate::kernels::attention::Positions;
 use crate::kernels::product::Block;
+use crate::kernels::{Isa, Line};
 use compile::{Compiled, Part};
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -137,11 +137,7 @@ impl Program {
     }
 
     /// The weights that a thread will read first, from stage `index` on.
-    fn next_weights(
-        &self,
-        index: usize,
-        thread: usize,
-    ) -> impl Iterator<Item = &[crate::kernels::Line]> {
+    fn next_weights(&self, index: usize, thread: usize) -> impl Iterator<Item = &[Line]> {
         let stages = self.compiled.stages.iter().zip(&self.tasks).skip(index);
         let products = stages.filter_map(|(stage, tasks)| match stage {
             Stage::Product(product) => Some((product, tasks)),

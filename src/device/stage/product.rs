@@ -46,8 +46,6 @@ impl InputLayout {
     }
 }
 
-static X: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| std::env::var_os("X").is_none());
-static W: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| std::env::var_os("W").is_none());
 struct Product<'a> {
     matrix: Matrix<'a>,
     /// If present, the result is `silu` of the first product, times the product with this.
@@ -101,11 +99,7 @@ impl<'a> ProductStage<'a> {
 
     /// The batch, the product and the panel of a task.
     fn locate(&self, task: usize) -> (usize, &Product<'a>, usize) {
-        let (batch, mut panel) = if *X {
-            (task / self.panels(), task % self.panels())
-        } else {
-            (task % self.layout.batches(), task / self.layout.batches())
-        };
+        let (batch, mut panel) = (task % self.layout.batches(), task / self.layout.batches());
         for product in &self.products {
             match panel.checked_sub(product.matrix.panels()) {
                 Some(later) => panel = later,
@@ -138,17 +132,13 @@ impl<'a> ProductStage<'a> {
             let input = shared.input.add(tokens.start * blocks);
             let input = slice::from_raw_parts(input, tokens.len() * blocks);
             let first = out.data.cast::<f32>().add(tokens.start * matrix.rows + first_row);
-            let halves =
-                (0..2 * tokens.len()).map(|i| i / 2 * matrix.rows + i % 2 * PANEL_ROWS / 2);
-            if *W {
-                isa.claim(halves.map(|offset| first.wrapping_add(offset).cast_const().cast()));
-            }
             tile.multiply(isa, matrix.format, matrix.panel(panel), input, tokens.len());
             if let Some(up) = up {
                 up_tile.multiply(isa, up.format, up.panel(panel), input, tokens.len());
                 tile.gate(isa, up_tile);
             }
-            tile.store(isa, |t| slice::from_raw_parts_mut(first.add(t * matrix.rows), rows));
+            let out = |token| slice::from_raw_parts_mut(first.add(token * matrix.rows), rows);
+            tile.store(isa, (0..tokens.len()).map(out));
         }
     }
 }

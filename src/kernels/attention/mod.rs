@@ -22,7 +22,6 @@ use plan::Visit;
 use prefetch::Prefetcher;
 use queries::Queries;
 use std::f32::consts::LOG2_E;
-use std::ops::Range;
 
 /// Positions that a row takes at a time.
 const PAGE: usize = 64;
@@ -89,7 +88,8 @@ impl Attention<'_> {
         out: impl Fn(usize, usize) -> &'a mut Row,
     ) {
         let Some((team, kv_heads)) = plan.task(index) else { return };
-        let heads = kv_heads.start * self.shape.group()..kv_heads.end * self.shape.group();
+        let group = self.shape.group();
+        let heads = kv_heads.start * group..kv_heads.end * group;
         let members = || team.rows.iter().flat_map(|&row| heads.clone().map(move |h| (row, h)));
 
         work.page.resize(self.shape.strips());
@@ -98,16 +98,18 @@ impl Attention<'_> {
             work.queries.push(s, query(row, head), self.scale * LOG2_E);
         });
 
-        // After the last page comes the first of the task that this thread is likely to get next.
-        let later = team.visits[1..].iter().map(|visit| (&visit.cells[..], kv_heads));
-        let next_task =
-            plan.task(index + 1).map(|(team, heads)| (&team.visits[0].cells[..], heads));
-        let ahead = later.chain([next_task.unwrap_or((&[], kv_heads))]);
-        for (visit, (cells, next_heads)) in team.visits.iter().zip(ahead) {
-            let strips =
-                next_heads.start * self.shape.strips()..next_heads.end * self.shape.strips();
-            let ahead = Prefetcher::new(self.cache, cells, self.shape.cell_strips(), strips);
-            self.visit(isa, visit, kv_heads, ahead, work);
+        // Each page, head by head; and then where this thread's next task is likely to begin.
+        let reads = team.visits.iter().flat_map(|visit| kv_heads.clone().map(move |h| (visit, h)));
+        let after = plan.task(index + 1).map(|(team, heads)| (&team.visits[0], heads.start));
+        let mut ahead = reads.clone().skip(1).chain(after);
+        for (visit, kv_head) in reads {
+            self.load(isa, (visit, kv_head), ahead.next(), &mut work.page);
+            work.viewers.clear();
+            for &(member, lanes) in &visit.viewers {
+                let first = member * heads.len() + kv_head * group - heads.start;
+                work.viewers.extend((first..first + group).map(|query| (query, lanes)));
+            }
+            work.queries.attend(isa, &work.page, &work.viewers);
         }
 
         vectorize!(isa, |s| for (index, (row, head)) in members().enumerate() {
@@ -115,36 +117,30 @@ impl Attention<'_> {
         });
     }
 
-    fn visit(
+    /// Loads one KV head of a page, and prefetches the `next`.
+    fn load(
         &self,
         isa: Isa,
-        visit: &Visit,
-        kv_heads: &Range<usize>,
-        mut ahead: Prefetcher,
-        Workspace { page, queries, viewers }: &mut Workspace,
+        (visit, kv_head): (&Visit, usize),
+        next: Option<(&Visit, usize)>,
+        page: &mut Page,
     ) {
-        let shape = self.shape;
-        let seen = visit.viewers.iter().fold(0, |seen, &(_, lanes)| seen | lanes);
-        let cells = visit.cells.map(|cell| cell as usize * shape.cell_strips());
-        for (nth, kv_head) in kv_heads.clone().enumerate() {
-            let first = kv_head * shape.strips();
-            let cache =
-                Cache { keys: &self.cache.keys[first..], values: &self.cache.values[first..] };
-            let halves: &[[[usize; LANES]; 2]; 2] = bytemuck::cast_ref(&cells);
-            vectorize!(isa, |s| for half in 0..2 {
-                if (seen >> (half * PAGE / 2)) as u32 != 0 {
-                    page.load_half(s, cache, &halves[half], half, &mut ahead);
-                } else {
-                    (0..PAGE * shape.strips()).for_each(|_| ahead.step(s));
-                }
-            });
+        let from_head = |kv_head: usize| {
+            let first = kv_head * self.shape.strips();
+            Cache { keys: &self.cache.keys[first..], values: &self.cache.values[first..] }
+        };
+        let (next_cells, next_head) = next.map_or((&[][..], 0), |(v, head)| (&v.cells[..], head));
+        let mut ahead = Prefetcher::new(from_head(next_head), self.shape, next_cells);
 
-            viewers.clear();
-            for &(member, lanes) in &visit.viewers {
-                let first = (member * kv_heads.len() + nth) * shape.group();
-                viewers.extend((first..first + shape.group()).map(|query| (query, lanes)));
+        let seen = visit.viewers.iter().fold(0, |seen, &(_, lanes)| seen | lanes);
+        let cells = visit.cells.map(|cell| cell as usize * self.shape.cell_strips());
+        let halves: &[[[usize; LANES]; 2]; 2] = bytemuck::cast_ref(&cells);
+        vectorize!(isa, |s| for half in 0..2 {
+            if (seen >> (half * PAGE / 2)) as u32 != 0 {
+                page.load_half(s, from_head(kv_head), &halves[half], half, &mut ahead);
+            } else {
+                (0..PAGE / 2).for_each(|_| ahead.step(s));
             }
-            queries.attend(isa, page, viewers);
-        }
+        });
     }
 }

@@ -72,7 +72,7 @@ impl Page {
         for i in 0..2 {
             for (keys, square) in self.gathered[i].iter().zip(&mut self.keys) {
                 for (part, pairs) in square.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-                    (0..LANES / 2).for_each(|_| ahead.step(s));
+                    (0..LANES / 4).for_each(|_| ahead.step(s));
                     let mut words = [s.splat_int(0); LANES];
                     for cell in 0..LANES {
                         let (key, factor) = (halves(&keys[cell]), s.splat(key_factors[i][cell]));
@@ -97,7 +97,7 @@ impl Page {
         let strips = self.gathered[0].iter().zip(&self.gathered[1]);
         for ((low, high), square) in strips.zip(&mut self.values) {
             for (cell, lines) in square[half * LANES..][..LANES].iter_mut().enumerate() {
-                (0..2).for_each(|_| ahead.step(s));
+                ahead.step(s);
                 let (low, high) = (halves(&low[cell]), halves(&high[cell]));
                 for v in 0..VECTORS {
                     let low = to_shorts(s, s.load_halves(&low[v]), s.splat(factors[0][cell]));

@@ -12,8 +12,6 @@ use std::ops::Range;
 
 /// The most queries in a task, so that their sums stay in the second-level cache.
 const TASK_QUERIES: usize = 384;
-/// The most values of one cell that a task reads, so that a page of them does too.
-const TASK_WIDTH: usize = 512;
 /// Tasks to make for each thread, where there is a choice, so that all finish together.
 const TASKS_PER_THREAD: usize = 4;
 
@@ -68,7 +66,6 @@ impl Plan {
         for (index, team) in teams.iter().enumerate() {
             let parts = least_parts
                 .max((team.rows.len() * shape.heads).div_ceil(TASK_QUERIES))
-                .max((shape.kv_heads * shape.head_size).div_ceil(TASK_WIDTH))
                 .min(shape.kv_heads);
             let bound = |part| shape.kv_heads * part / parts;
             tasks.extend((0..parts).map(|part| (index, bound(part)..bound(part + 1))));

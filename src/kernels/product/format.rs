@@ -80,7 +80,7 @@ impl Format {
 pub struct Layout {
     pub(super) span: Span,
     /// The offsets of its `f16` scales. Each becomes one line.
-    halves: &'static [usize],
+    pub(super) halves: &'static [usize],
     /// All its other bytes. Each word of them becomes two lines, after those of the scales.
     words: Range<usize>,
     /// Bits to flip in each word, to make signed weights unsigned.

@@ -87,10 +87,10 @@ impl Tile {
         })
     }
 
-    /// Copies each token's results to `out(token)`, which is shorter in a matrix's last panel.
-    pub fn store<'a>(&self, isa: Isa, out: impl Fn(usize) -> &'a mut [f32]) {
-        vectorize!(isa, |s| for (token, sums) in self.totals[..self.tokens].iter().enumerate() {
-            match out(token).as_chunks_mut() {
+    /// Copies each token's results to one of `outs`, which are shorter in a matrix's last panel.
+    pub fn store<'a>(&self, isa: Isa, outs: impl Iterator<Item = &'a mut [f32]>) {
+        vectorize!(isa, |s| for (sums, out) in self.totals[..self.tokens].iter().zip(outs) {
+            match out.as_chunks_mut() {
                 ([low, high], _) => {
                     s.store(s.load(&sums.0[0]), low);
                     s.store(s.load(&sums.0[1]), high);

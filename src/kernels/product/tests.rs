@@ -1,1 +1,116 @@
+use super::*;
+use llama_cpp_sys_2 as ggml;
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
 
+const COLUMNS: usize = 768;
+/// The last panel is not full.
+const ROWS: usize = PANEL_ROWS + 19;
+
+/// The weights as ggml itself reads them.
+#[allow(unsafe_code)]
+fn dequantize(format: Format, bytes: &[u8]) -> Vec<f32> {
+    let kind = match format {
+        Format::Q4_0 => ggml::GGML_TYPE_Q4_0,
+        Format::Q8_0 => ggml::GGML_TYPE_Q8_0,
+        Format::Q4_K => ggml::GGML_TYPE_Q4_K,
+        Format::Q5_K => ggml::GGML_TYPE_Q5_K,
+        Format::Q6_K => ggml::GGML_TYPE_Q6_K,
+    };
+    let mut values = vec![0.0; ROWS * COLUMNS];
+    // SAFETY: `bytes` has been checked to hold as many values as are asked for.
+    unsafe {
+        assert_eq!(ggml::ggml_row_size(kind, values.len() as i64), bytes.len());
+        let to_float = (*ggml::ggml_get_type_traits(kind)).to_float.expect("a quantized type");
+        to_float(bytes.as_ptr().cast(), values.as_mut_ptr(), values.len() as i64);
+    }
+    values
+}
+
+/// A matrix of the given bytes, but for its scales, which are random and finite.
+fn matrix(format: Format, random: &mut ChaCha8Rng, fill: Option<u8>) -> Vec<u8> {
+    let size = ROWS * format.row_bytes(COLUMNS);
+    let mut bytes: Vec<u8> = (0..size).map(|_| fill.unwrap_or_else(|| random.random())).collect();
+    for block in bytes.chunks_mut(format.row_bytes(format.encoding().span.columns())) {
+        for &offset in with_format!(format, F => F::LAYOUT.halves) {
+            let scale = half::f16::from_f32(random.random_range(-0.1..0.1));
+            block[offset..][..2].copy_from_slice(&scale.to_le_bytes());
+        }
+    }
+    bytes
+}
+
+/// Each token's results.
+fn multiply(isa: Isa, format: Format, bytes: &[u8], tokens: &[Vec<f32>]) -> Vec<Vec<f32>> {
+    let lines = format.panel_lines(COLUMNS);
+    let mut panels = vec![Line([-1; LANES]); ROWS.div_ceil(PANEL_ROWS) * lines];
+    format.pack(COLUMNS, bytes, &mut panels);
+    let mut input = vec![Block::default(); tokens.len() * COLUMNS / BLOCK];
+    for (t, row) in tokens.iter().enumerate() {
+        quantize(isa, format.encoding(), row, |i, block| input[i * tokens.len() + t] = block);
+    }
+
+    let mut results = vec![vec![f32::NAN; ROWS]; tokens.len()];
+    let mut tile = Tile::default();
+    for (index, panel) in panels.chunks(lines).enumerate() {
+        tile.multiply(isa, format, panel, &input, tokens.len());
+        let parts = results.iter_mut().flat_map(|row| row.chunks_mut(PANEL_ROWS).nth(index));
+        tile.store(isa, parts);
+    }
+    results
+}
+
+/// Tokens that int8 holds exactly, so that only the last bits may differ from exact arithmetic.
+/// The first three are the extremes: all greatest, all least, and all zero.
+fn exact_tokens(random: &mut ChaCha8Rng, count: usize) -> Vec<Vec<f32>> {
+    let token = |t| {
+        let value = |i: usize| match (t, i % BLOCK) {
+            (0, _) | (3.., 0) => 127.0,
+            (1, _) => -127.0,
+            (2, _) => 0.0,
+            _ => f32::from(random.random_range(-127..=127i8)),
+        };
+        (0..COLUMNS).map(value).enumerate().map(|(i, x)| x / (1 + i / 256) as f32).collect()
+    };
+    (0..count).map(token).collect()
+}
+
+#[test]
+fn every_format_matches_ggml_s_reading_of_it() {
+    let random = &mut ChaCha8Rng::seed_from_u64(1);
+    for format in Format::ALL {
+        for fill in [None, Some(0x00), Some(0x7F), Some(0x80), Some(0xFF)] {
+            let (bytes, tokens) = (matrix(format, random, fill), exact_tokens(random, 7));
+            let weights = dequantize(format, &bytes);
+            for isa in Isa::available() {
+                for (token, results) in tokens.iter().zip(multiply(isa, format, &bytes, &tokens)) {
+                    for (row, result) in weights.chunks(COLUMNS).zip(results) {
+                        let terms =
+                            row.iter().zip(token).map(|(&w, &x)| f64::from(w) * f64::from(x));
+                        let error = f64::from(result) - terms.clone().sum::<f64>();
+                        let size: f64 = terms.map(f64::abs).sum();
+                        assert!(error.abs() <= 2e-5 * size, "{isa:?} {format:?} {fill:?}: {error}");
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_token_s_bits_depend_on_neither_its_batch_nor_the_instruction_set() {
+    let random = &mut ChaCha8Rng::seed_from_u64(2);
+    let token = |_| (0..COLUMNS).map(|_| random.random_range(-3.0..3.0)).collect();
+    let tokens: Vec<Vec<f32>> = (0..MAX_TOKENS).map(token).collect();
+    for format in Format::ALL {
+        let bytes = matrix(format, random, None);
+        let together = multiply(Isa::best(), format, &bytes, &tokens);
+        for isa in Isa::available() {
+            for count in 1..=9 {
+                let part = count..2 * count;
+                let results = multiply(isa, format, &bytes, &tokens[part.clone()]);
+                assert_eq!(results, together[part], "{isa:?} {format:?}, {count} tokens");
+            }
+        }
+    }
+}

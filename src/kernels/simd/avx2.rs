@@ -118,11 +118,11 @@ impl Simd for Avx2 {
             ],
             _ => [[a[0], b[0]], [a[1], b[1]]],
         };
-    }
 
-    #[inline(always)]
-    fn prefetch(self, address: *const u8, when: Fetch) {
-        super::x86::prefetch(address, when);
+        fn prefetch(address: *const u8, when: Fetch) = match when {
+            Fetch::Soon => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            Fetch::Later => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        };
     }
 
     #[inline(always)]

@@ -106,11 +106,11 @@ impl Simd for Avx512 {
             let second = _mm512_add_epi32(first, step);
             [_mm512_permutex2var_epi32(a, first, b), _mm512_permutex2var_epi32(a, second, b)]
         };
-    }
 
-    #[inline(always)]
-    fn prefetch(self, address: *const u8, when: Fetch) {
-        super::x86::prefetch(address, when);
+        fn prefetch(address: *const u8, when: Fetch) = match when {
+            Fetch::Soon => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            Fetch::Later => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        };
     }
 
     #[inline(always)]

@@ -20,9 +20,6 @@ mod avx2;
 #[allow(unsafe_code)]
 mod avx512;
 mod portable;
-#[cfg(target_arch = "x86_64")]
-#[allow(unsafe_code)]
-mod x86;
 
 use half::f16;
 use std::hint::black_box;
@@ -93,11 +90,6 @@ impl Isa {
     /// Starts to bring some memory into the cache.
     pub fn prefetch(self, lines: &[Line]) {
         vectorize!(self, |s| s.prefetch_lines(lines.as_ptr(), lines.len(), Fetch::Later))
-    }
-
-    /// Starts to take over the cache lines at these addresses, which are about to be written.
-    pub fn claim(self, addresses: impl Iterator<Item = *const u8>) {
-        vectorize!(self, |s| addresses.for_each(|address| s.prefetch(address, Fetch::ToWrite)))
     }
 
     pub fn is_vectorized(self) -> bool {
@@ -269,13 +261,12 @@ macro_rules! unroll {
 }
 pub(super) use unroll;
 
-/// When, and how, prefetched memory will be used.
+/// When prefetched memory will be used.
 #[derive(Clone, Copy)]
 pub enum Fetch {
     Soon,
     /// After more has been read than the first-level cache holds.
     Later,
-    ToWrite,
 }
 
 /// How lanes are folded together.
