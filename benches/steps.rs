@@ -1,77 +1,95 @@
-//! Times whole forward passes, without a server: `cargo bench --bench steps -- MODEL.gguf [CASE]...`
+//! Times whole steps without a server, and what sampling adds to them.
+//!
+//!     cargo bench --bench steps -- MODEL.gguf [--kernels stock]
 
+use clap::Parser;
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+use tokenloom::TokenId;
+use tokenloom::decode::{Draw, Logprobs, Sampler, Sampling};
 use tokenloom::llama::{Context, ContextOptions, Kernels, Model, Row};
 
 const ROWS: usize = 512;
+const STEPS: usize = 32;
+/// Rows of logits are filled up to this size, which is that of the larger vocabularies.
+const VOCABULARY: usize = 150_000;
+/// Sequences, the tokens of the prefix that they share, and the tokens of each one's own.
+const CASES: [[usize; 3]; 5] =
+    [[1, 0, 128], [4, 0, 128], [16, 0, 128], [16, 800, 32], [1, 0, 3000]];
+const TEXT: &str = "A loom holds many threads under tension, so that others can be woven across \
+    them. Early weavers lifted each thread by hand; later looms read patterns from punched cards. ";
 
-fn row(sequence: usize, position: usize, wants_logits: bool) -> Row {
-    Row {
-        token: ((position * 7919 + sequence * 104_729) % 20_000) as u32,
-        sequence,
-        position,
-        wants_logits,
-    }
+#[derive(Parser)]
+struct Args {
+    model: PathBuf,
+    #[arg(long, default_value = "auto")]
+    kernels: Kernels,
+    /// Passed by cargo.
+    #[arg(long, hide = true)]
+    bench: bool,
 }
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let args: Vec<String> = std::env::args().skip(1).filter(|a| a != "--bench").collect();
-    let kernels = match std::env::var("K").as_deref() {
-        Ok("stock") => Kernels::Stock,
-        Ok("avx2") => Kernels::Avx2,
-        _ => Kernels::Auto,
-    };
+fn timed<T>(total: &mut Duration, work: impl FnOnce() -> T) -> T {
     let start = Instant::now();
-    let model = Arc::new(Model::load(args[0].as_ref(), kernels)?);
-    let threads = std::env::var("T").map_or(2, |t| t.parse().unwrap());
-    let mut context =
-        Context::new(model, ContextOptions { cells: 16384, sequences: 256, rows: ROWS, threads })?;
-    println!("load {:.2} s", start.elapsed().as_secs_f64());
-    for case in &args[1..] {
-        // sequences x prompt + shared + steps
-        let n: Vec<usize> = case.split(',').map(|n| n.parse().unwrap()).collect();
-        let (sequences, shared, own, steps) = (n[0], n[1], n[2], n[3]);
-        let start = Instant::now();
-        let rows: Vec<Row> = (0..shared).map(|p| row(0, p, false)).collect();
-        for rows in rows.chunks(ROWS) {
-            context.decode(rows)?;
+    let result = work();
+    *total += start.elapsed();
+    result
+}
+
+fn run(context: &mut Context, [sequences, shared, own]: [usize; 3]) -> anyhow::Result<()> {
+    let text = context.model().vocab().tokenize(TEXT, false, false);
+    let row = |sequence, position: usize| Row {
+        token: text[position % text.len()],
+        sequence,
+        position,
+        wants_logits: false,
+    };
+    let [mut prompts, mut steps, mut sampling] = [Duration::ZERO; 3];
+    let mut read = |context: &mut Context, rows: Vec<Row>| {
+        timed(&mut prompts, || rows.chunks(ROWS).try_for_each(|rows| context.decode(rows)))
+    };
+    read(context, (0..shared).map(|position| row(0, position)).collect())?;
+    (1..sequences).for_each(|sequence| context.share(0, sequence, shared));
+    let own_rows = |sequence| (shared..shared + own).map(move |position| row(sequence, position));
+    read(context, (0..sequences).flat_map(own_rows).collect())?;
+
+    let sampler = |seed| {
+        let draw = Some(Draw { temperature: 0.7, top_p: 0.95, ..Draw::seeded(seed as u64) });
+        Sampler::new(Sampling { draw, ..Sampling::default() }, Logprobs::None, None, &[])
+    };
+    let mut samplers: Vec<Sampler> = (0..sequences).map(sampler).collect();
+    let mut rows: Vec<Row> =
+        (0..sequences).map(|s| Row { wants_logits: true, ..row(s, shared + own) }).collect();
+    for _ in 0..STEPS {
+        timed(&mut steps, || context.decode(&rows))?;
+        for (index, (row, sampler)) in rows.iter_mut().zip(&mut samplers).enumerate() {
+            let logits = context.logits(index);
+            // The tokens that a larger vocabulary adds are rare ones.
+            let rarer = logits.iter().map(|logit| logit - 4.0).cycle();
+            let mut wide: Vec<f32> = logits.iter().copied().chain(rarer).take(VOCABULARY).collect();
+            let choice = timed(&mut sampling, || sampler.choose(&mut wide))?;
+            (row.token, row.position) = (choice.token % logits.len() as TokenId, row.position + 1);
         }
-        if shared > 0 {
-            (1..sequences).for_each(|s| context.share(0, s, shared));
-        }
-        let rows: Vec<Row> = (0..sequences)
-            .flat_map(|s| (shared..shared + own).map(move |p| row(s, p, p + 1 == shared + own)))
-            .collect();
-        for rows in rows.chunks(ROWS) {
-            context.decode(rows)?;
-        }
-        let prompt = (shared + sequences * own) as f64 / start.elapsed().as_secs_f64();
-        let mut times = Vec::new();
-        for step in 0..steps {
-            let start = Instant::now();
-            let mut rows: Vec<Row> =
-                (0..sequences).map(|s| row(s, shared + own + step, true)).collect();
-            let vary = std::env::var("V").is_ok() && step % 2 == 0;
-            if vary {
-                rows.push(row(0, shared + own + step + 1, true));
-            }
-            context.decode(&rows)?;
-            if vary {
-                context.truncate(0, shared + own + step + 1);
-            }
-            times.push(start.elapsed().as_secs_f64());
-        }
-        times.sort_by(f64::total_cmp);
-        let step = times[steps / 2];
-        let logits = context.logits(0);
-        println!(
-            "{case:>16}: prompt {prompt:7.1} t/s, step {:6.2} ms = {:7.1} t/s   {:?}",
-            step * 1e3,
-            sequences as f64 / step,
-            &logits[100..103]
-        );
-        (0..sequences).for_each(|s| context.truncate(s, 0));
     }
+    (0..sequences).for_each(|sequence| context.truncate(sequence, 0));
+
+    println!(
+        "{sequences:9} {shared:7} {own:5} {:16.0} {:8.1} {:16.0} {:8.1}%",
+        (shared + sequences * own) as f64 / prompts.as_secs_f64(),
+        1e3 * steps.as_secs_f64() / STEPS as f64,
+        (sequences * STEPS) as f64 / steps.as_secs_f64(),
+        100.0 * sampling.div_duration_f64(steps + sampling),
+    );
     Ok(())
+}
+
+fn main() -> anyhow::Result<()> {
+    let args = Args::parse();
+    let model = Arc::new(Model::load(&args.model, args.kernels)?);
+    let threads = std::thread::available_parallelism()?.get();
+    let options = ContextOptions { cells: 4096, sequences: 16, rows: ROWS, threads };
+    let mut context = Context::new(model, options)?;
+    println!("sequences  shared   own  prompt tokens/s  step ms  output tokens/s  sampling");
+    CASES.into_iter().try_for_each(|case| run(&mut context, case))
 }

@@ -8,8 +8,7 @@ mod tests;
 mod text;
 
 pub use grammar::{Grammar, GrammarCompiler, GrammarError, GrammarSource};
-pub(crate) use sampler::Sampler;
-pub use sampler::{Choice, Draw, Logprobs, Penalties, Sampling, Scored};
+pub use sampler::{Choice, Draw, Logprobs, Penalties, Sampler, Sampling, Scored};
 pub(crate) use text::ReplyText;
 pub use text::Stops;
 

@@ -119,6 +119,7 @@ struct Seen {
     in_reply: u32,
 }
 
+/// Chooses the tokens of one reply.
 pub struct Sampler {
     isa: Isa,
     sampling: Sampling,

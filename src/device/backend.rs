@@ -15,6 +15,7 @@ struct Backend {
     base: ggml_backend,
     cpu: ggml_backend_t,
     pool: ggml_threadpool_t,
+    pool_size: c_int,
     threads: c_int,
     program: Program,
 }
@@ -37,7 +38,8 @@ pub unsafe extern "C" fn init(device: ggml_backend_dev_t, _: *const c_char) -> g
         let guid = (&raw const GUID).cast_mut();
         let base = ggml_backend { guid, iface, device, context: ptr::null_mut() };
         let program = Program::new(Device::of(device).isa);
-        let backend = Backend { base, cpu, pool: ptr::null_mut(), threads: 0, program };
+        let backend =
+            Backend { base, cpu, pool: ptr::null_mut(), pool_size: 0, threads: 0, program };
         let backend = Box::into_raw(Box::new(backend)).cast();
         set_threads(backend, 1);
         backend
@@ -58,14 +60,15 @@ pub unsafe extern "C" fn set_threads(backend: ggml_backend_t, threads: c_int) {
     // SAFETY: ggml passes what `init` made, and runs no graph on it meanwhile.
     unsafe {
         let this = &mut *backend.cast::<Backend>();
-        if threads != this.threads {
+        if threads > this.pool_size {
             let pool = ggml_threadpool_new(&mut ggml_threadpool_params_default(threads));
             // This call pauses the previous pool, so that one is freed only afterwards.
             ggml_backend_cpu_set_threadpool(this.cpu, pool);
-            ggml_backend_cpu_set_n_threads(this.cpu, threads);
             ggml_threadpool_free(mem::replace(&mut this.pool, pool));
-            this.threads = threads;
+            this.pool_size = threads;
         }
+        ggml_backend_cpu_set_n_threads(this.cpu, threads);
+        this.threads = threads;
     }
 }
 

@@ -1,5 +1,6 @@
 //! The integration tests. They are one binary, since each would link llama.cpp anew.
 
+mod backend;
 mod engine;
 mod http;
 mod models;

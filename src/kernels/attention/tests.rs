@@ -91,7 +91,7 @@ impl Text {
             let query = |row, head| {
                 self.vectors[0][token(row)][head * head_size..][..head_size].as_chunks().0
             };
-            let out = |row, head| {
+            let out = |row, head: usize| {
                 let part: &mut [f32] = parts[token(row) * heads + head].take().expect("once");
                 part.as_chunks_mut().0
             };
