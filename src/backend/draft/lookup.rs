@@ -7,6 +7,9 @@ use crate::TokenId;
 const LONGEST_MATCH: usize = 8;
 /// How often a match of each length, from 1 up, goes on for another token in ordinary text.
 const PRIOR_ODDS: [f32; LONGEST_MATCH] = [0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85];
+/// A match of this length shows where a reply copies from. One that is as near as this to the
+/// same place takes the copying up again after an edit, and is trusted as if it were that long.
+const COPYING: usize = 4;
 /// How far back a match is looked for.
 const HORIZON: usize = 16_384;
 
@@ -25,12 +28,14 @@ pub struct Lookup {
     records: [Record; LONGEST_MATCH],
     /// The last match, and the sequence's length then.
     last: Option<(Match, usize)>,
+    /// The distance at which it last copied.
+    source: Option<usize>,
 }
 
 impl Lookup {
     /// Likely next tokens, each with the odds that it and all before it are right.
     pub fn guess(&mut self, tokens: &[TokenId]) -> impl Iterator<Item = (TokenId, f32)> {
-        let found = self.follow(tokens).into_iter().chain(search(tokens)).rev();
+        let found = self.follow(tokens).into_iter().chain(search(tokens, self.source)).rev();
         let found = found.max_by_key(|found| found.length);
         self.last = found.map(|found| (found, tokens.len()));
 
@@ -56,19 +61,24 @@ impl Lookup {
                 return None;
             }
             found.length += 1;
+            if found.length > COPYING {
+                self.source = Some(found.distance);
+            }
         }
         Some(found)
     }
 }
 
 /// The longest match for the end of `tokens`; of equals, the latest.
-fn search(tokens: &[TokenId]) -> Option<Match> {
+fn search(tokens: &[TokenId], source: Option<usize>) -> Option<Match> {
     let tokens = &tokens[tokens.len().saturating_sub(HORIZON)..];
     let (last, earlier) = tokens.split_last()?;
     let ends = earlier.iter().enumerate().filter(|(_, token)| *token == last);
     let matches = ends.map(|(end, _)| {
         let pairs = tokens[..=end].iter().rev().zip(tokens.iter().rev()).take(LONGEST_MATCH);
-        Match { distance: earlier.len() - end, length: pairs.take_while(|(a, b)| a == b).count() }
+        let (distance, length) = (earlier.len() - end, pairs.take_while(|(a, b)| a == b).count());
+        let resumes = source.is_some_and(|source| source.abs_diff(distance) <= COPYING);
+        Match { distance, length: if resumes { length.max(COPYING) } else { length } }
     });
     matches.max_by_key(|found| found.length)
 }
@@ -87,6 +97,14 @@ mod tests {
         assert_eq!(guess(&[1, 2, 3, 4, 5, 9, 2, 7, 1, 2]), [3, 4, 5, 9]);
         assert_eq!(guess(&[7, 1, 2, 1, 2]), [1, 2, 1, 2]);
         assert!(guess(&[1, 2, 3]).is_empty());
+    }
+
+    #[test]
+    fn takes_up_copying_again_after_an_edit() {
+        let tokens: Vec<TokenId> = (0..30).chain([11, 99]).chain(0..10).chain([77, 11]).collect();
+        let mut lookup = Lookup::default();
+        let last = (1..=tokens.len()).map(|end| guesses(&mut lookup, &tokens[..end]).0).last();
+        assert_eq!(last.unwrap(), [12, 13, 14, 15]);
     }
 
     #[test]

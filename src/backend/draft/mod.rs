@@ -17,7 +17,8 @@ use model::{Agreement, DraftModel};
 use std::sync::Arc;
 
 const MAX_DRAFT: usize = 24;
-/// A change in the number of rows makes llama.cpp build its graph again, so no guess is quite free.
+/// A change in the number of rows makes llama.cpp build its graph again, so a step's first
+/// guess must be this good.
 const LEAST_ODDS: f32 = 0.16;
 
 /// What has been learnt about guessing one sequence.
@@ -48,7 +49,8 @@ impl Drafter {
 
     /// The time of a step, in units of reading the weights. The two bounds overlap, but not fully.
     fn step_cost(&self, rows: usize) -> f32 {
-        (rows as f32 / self.balance).hypot(1.0)
+        let arithmetic = rows as f32 / self.balance;
+        0.75 * arithmetic.hypot(1.0) + 0.25 * arithmetic
     }
 
     pub fn propose(&mut self, scheduler: &mut Scheduler<Job>) {
@@ -67,7 +69,7 @@ impl Drafter {
         let (mut rows, mut gain) = (backlog, backlog as f32);
         for (odds, index, token) in guesses {
             let pays = (gain + odds) / self.step_cost(rows + 1) > gain / self.step_cost(rows);
-            if !pays || odds < LEAST_ODDS {
+            if !pays || (rows == backlog && odds < LEAST_ODDS) {
                 break;
             }
             sequences[index].1.draft.push(token);
