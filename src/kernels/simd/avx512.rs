@@ -1,6 +1,6 @@
 //! AVX-512 with VNNI: a vector is one register.
 
-use super::{Fetch, LANES, Simd};
+use super::{Fetch, LANES, Simd, unroll};
 use half::f16;
 use std::arch::x86_64::*;
 
@@ -121,7 +121,7 @@ impl Simd for Avx512 {
         inputs: [&[i32]; T],
         _bits: usize,
     ) {
-        for i in 0..weights.len() {
+        unroll!(i in [0, 1, 2, 3, 4, 5, 6, 7] => if i < weights.len() {
             for t in 0..T {
                 let input = self.splat_int(inputs[t][i]);
                 for v in 0..V {
@@ -129,6 +129,6 @@ impl Simd for Avx512 {
                     sums[t][v] = unsafe { dot_in_order(sums[t][v], weights[i][v], input) };
                 }
             }
-        }
+        });
     }
 }
