@@ -14,6 +14,8 @@ use tokio::sync::{mpsc, oneshot};
 
 /// Tokens in one step.
 pub const STEP_ROWS: usize = 512;
+/// Slots that only the cache uses. llama.cpp keeps a row of logits for each slot.
+const CACHE_SLOTS: usize = 32;
 /// Each slot of a model with a running state takes memory for one, used or not.
 const RUNNING_STATE_SLOTS: usize = 24;
 
@@ -70,12 +72,13 @@ impl Worker {
             return Err(StartError::NotGenerative);
         }
         let rewinds = !model.has_running_state();
-        let (slots, most_running) = match rewinds {
+        let (most_slots, most_running) = match rewinds {
             true => (Context::MAX_SEQUENCES, Context::MAX_SEQUENCES - 1),
             false => (RUNNING_STATE_SLOTS, RUNNING_STATE_SLOTS * 2 / 3),
         };
         let (cells, rows) = (fit.pool_tokens, STEP_ROWS.min(fit.pool_tokens));
         let running = batching.max_size.clamp(1, most_running);
+        let slots = most_slots.min(running + CACHE_SLOTS);
         let options = ContextOptions { cells, sequences: slots, rows, threads: fit.threads };
         let mut context = Context::new(model.clone(), options)?;
 
@@ -83,10 +86,15 @@ impl Worker {
         context.decode(&[Row { token: 0, sequence: 0, position: 0, wants_logits: true }])?;
         context.truncate(0, 0);
 
+        if !model.is_invariant() {
+            tracing::warn!(
+                "Stock kernels compute part of this model: a reply can vary with its batch"
+            );
+        }
         let drafter = batching.speculate.then(|| Drafter::new(&context, draft_model));
         let mut worker = Worker {
             model,
-            drafter: drafter.transpose()?,
+            drafter: drafter.transpose()?.flatten(),
             context,
             scheduler: Scheduler::new(Capacity { cells, slots, running, rows, rewinds }),
             load: Load::default(),

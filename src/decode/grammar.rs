@@ -85,7 +85,7 @@ impl GrammarCompiler {
         limits.verbose_errors = false;
         // Each optional property that could come next takes a few items.
         limits.max_items_in_row = 50_000;
-        limits.step_max_items = 500_000;
+        limits.step_max_items = 100_000;
         Ok(GrammarCompiler(factory))
     }
 
@@ -93,6 +93,10 @@ impl GrammarCompiler {
         let mut matcher = Matcher::new(self.0.create_parser(source.into()));
         // The first mask finds the faults that compiling does not, and is the slowest.
         matcher.compute_mask_or_eos().map_err(GrammarError::new)?;
+        // The text that it forces first can be endless. That must fail here, not on the worker.
+        let mut rehearsal = matcher.clone();
+        rehearsal.consume_ff_tokens();
+        rehearsal.compute_mask_or_eos().map_err(GrammarError::new)?;
         Ok(Grammar { matcher, forced: VecDeque::new() })
     }
 }

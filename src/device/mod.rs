@@ -16,6 +16,7 @@ mod tensor;
 use crate::kernels::Isa;
 use ffi::*;
 use std::ffi::{CStr, c_char, c_void};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{mem, ptr};
 use tensor::Tensor;
 
@@ -30,6 +31,8 @@ pub struct Device {
     extra_types: [ggml_backend_buffer_type_t; 2],
     cpu: ggml_backend_dev_t,
     isa: Isa,
+    /// Whether a graph has had a node whose result depends on the other rows of its batch.
+    varies_with_batch: AtomicBool,
 }
 
 /// Owns a [`Device`], which ggml's pointers keep from moving.
@@ -75,9 +78,17 @@ impl DeviceBox {
                 extra_types: [(&raw mut (*this).packed).cast(), ptr::null_mut()],
                 cpu: ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU),
                 isa,
+                varies_with_batch: AtomicBool::new(false),
             });
         }
         DeviceBox(this)
+    }
+
+    /// Whether, in the graphs so far, stock kernels have had a product or attention to compute.
+    /// They choose their order of sums by the size of the batch.
+    pub fn varies_with_batch(&self) -> bool {
+        // SAFETY: the device lives as long as `self`.
+        unsafe { &*self.0 }.varies_with_batch.load(Relaxed)
     }
 
     /// For `llama_model_params.devices`. The model must be freed before `self` is.

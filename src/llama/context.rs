@@ -147,6 +147,15 @@ impl Context {
         assert!(done, "a running state cannot be wound back");
     }
 
+    /// Whether the last rows of a step can be taken back. A step that goes in several passes may
+    /// reuse cells of a sliding window that its earlier rows would then need again.
+    pub fn can_take_back(&self) -> bool {
+        // SAFETY: only reads the context.
+        let one_pass =
+            unsafe { sys::llama_n_ubatch(self.raw.as_ptr()) } as usize >= self.options.rows;
+        !self.model.has_running_state() && (one_pass || self.model.sliding_window().is_none())
+    }
+
     /// Whether the pool still has all that a token at `position` would see. Cells that have left a
     /// sliding window are reused without notice.
     pub fn can_resume(&self, sequence: usize, position: usize) -> bool {

@@ -47,7 +47,7 @@ pub struct Model {
     /// Freed with the model.
     adapters: Vec<NonNull<sys::llama_adapter_lora>>,
     /// Dropped after `raw`, which points to it.
-    _device: Option<DeviceBox>,
+    device: Option<DeviceBox>,
 }
 
 // SAFETY: llama.cpp never changes a model after loading it, and ties it to no thread.
@@ -106,7 +106,7 @@ impl Model {
         let raw = raw.map_err(failed)?;
         // SAFETY: the vocabulary lives as long as the model, and is only ever lent out by it.
         let vocab = unsafe { Vocab::new(sys::llama_model_get_vocab(raw.as_ptr())) };
-        Ok(Model { raw, vocab, isa, settings, adapters: Vec::new(), _device: device })
+        Ok(Model { raw, vocab, isa, settings, adapters: Vec::new(), device })
     }
 
     /// Loads a LoRA adapter from a GGUF file. Adapters are numbered from 0, as they are loaded.
@@ -136,6 +136,11 @@ impl Model {
     /// The instruction set of our kernels, or `None` if llama.cpp's own compute this model.
     pub fn isa(&self) -> Option<Isa> {
         self.isa
+    }
+
+    /// Whether a token's logits are the same in any batch. Known once a step has been computed.
+    pub fn is_invariant(&self) -> bool {
+        self.device.as_ref().is_some_and(|device| !device.varies_with_batch())
     }
 
     /// A metadata value as text. llama.cpp keeps no arrays.

@@ -95,6 +95,8 @@ pub struct Chunk {
 struct Running<J> {
     slot: Slot,
     sequence: Sequence<J>,
+    /// The length of a prefix of it that another sequence waits for.
+    awaited: usize,
 }
 
 pub struct Scheduler<J> {
@@ -163,7 +165,7 @@ impl<J> Scheduler<J> {
         let mut spare = self.capacity.rows - counts.iter().sum::<usize>();
 
         let mut chunks = Vec::new();
-        for (Running { slot, sequence }, count) in self.running.iter_mut().zip(counts) {
+        for (Running { slot, sequence, .. }, count) in self.running.iter_mut().zip(counts) {
             let (start, length) = (self.pool.tokens(*slot).len(), sequence.tokens.len());
             let drafts = if start + count == length { sequence.draft.len().min(spare) } else { 0 };
             let fits = self.pool.reserve(*slot, length + drafts, memory);
@@ -231,10 +233,10 @@ impl<J> Scheduler<J> {
     /// Gives each running sequence cells for all its tokens, at the cost of the youngest ones.
     fn grow_running(&mut self, memory: &mut impl Memory) {
         let mut next = 0;
-        while let Some(Running { slot, sequence }) = self.running.get(next) {
+        while let Some(Running { slot, sequence, .. }) = self.running.get(next) {
             if self.pool.reserve(*slot, sequence.tokens.len(), memory) {
                 next += 1;
-            } else if let Some(Running { slot, mut sequence }) = self.running.pop() {
+            } else if let Some(Running { slot, mut sequence, .. }) = self.running.pop() {
                 self.pool.release(slot, memory);
                 sequence.draft.clear();
                 self.waiting.push_front(sequence);
@@ -248,7 +250,10 @@ impl<J> Scheduler<J> {
             && self.running.len() < self.capacity.running
         {
             let hit = self.pool.find(&sequence.scope, sequence.reusable(), memory);
-            if self.soon_cached(sequence) > hit.length {
+            if let Some((length, owner)) = self.soon_cached(sequence)
+                && length > hit.length
+            {
+                self.running[owner].awaited = length;
                 next += 1;
                 continue;
             }
@@ -260,7 +265,7 @@ impl<J> Scheduler<J> {
             let slot = self.pool.open(sequence.scope, hit, length, memory);
             let mut sequence = self.waiting.remove(next).expect("just seen");
             sequence.cached.get_or_insert(hit.length);
-            self.running.push(Running { slot, sequence });
+            self.running.push(Running { slot, sequence, awaited: 0 });
         }
     }
 
@@ -275,17 +280,18 @@ impl<J> Scheduler<J> {
         }
     }
 
-    /// The longest prefix of `sequence` that a running one is about to leave in the cache.
-    fn soon_cached(&self, sequence: &Sequence<J>) -> usize {
-        let prefixes = self.running.iter().filter_map(|running| {
+    /// The longest prefix of `sequence` that a running one is about to leave in the cache, and
+    /// that one's index.
+    fn soon_cached(&self, sequence: &Sequence<J>) -> Option<(usize, usize)> {
+        let prefixes = self.running.iter().enumerate().filter_map(|(index, running)| {
             let (other, computed) = (&running.sequence, self.pool.tokens(running.slot).len());
             if other.scope != sequence.scope || other.is_streaming() {
                 return None;
             }
             let length = self.pool.usable_prefix(other.reusable(), sequence.reusable());
-            (length > computed).then_some(length)
+            (length > computed).then_some((length, index))
         });
-        prefixes.max().unwrap_or(0)
+        prefixes.max()
     }
 
     /// How many tokens each running sequence computes in this step.
@@ -301,10 +307,14 @@ impl<J> Scheduler<J> {
         }
 
         // Half goes to the oldest, so that none starves; the rest to the shortest first, so that
-        // a long prompt holds up no one.
+        // a long prompt holds up no one. A prefix that another waits for counts as a prompt.
         let mut order: Vec<usize> = (0..counts.len()).filter(|&i| counts[i] < wanted[i]).collect();
         let oldest = order.first().map(|&oldest| (oldest, budget / 2));
-        order.sort_by_key(|&i| wanted[i]);
+        order.sort_by_key(|&i| {
+            let Running { slot, awaited, .. } = self.running[i];
+            let to_awaited = awaited.checked_sub(self.pool.tokens(slot).len() + 1);
+            to_awaited.unwrap_or(wanted[i])
+        });
         for (i, most) in oldest.into_iter().chain(order.into_iter().map(|i| (i, usize::MAX))) {
             let more = (wanted[i] - counts[i]).min(most).min(budget);
             counts[i] += more;
@@ -314,7 +324,7 @@ impl<J> Scheduler<J> {
     }
 
     /// What a sequence could compute in this step.
-    fn next_stretch(&self, Running { slot, sequence }: &Running<J>) -> usize {
+    fn next_stretch(&self, Running { slot, sequence, .. }: &Running<J>) -> usize {
         let (computed, cached_part) = (self.pool.tokens(*slot).len(), sequence.reusable().len());
         if sequence.adapter != self.adapter() {
             0

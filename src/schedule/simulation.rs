@@ -237,3 +237,13 @@ fn streams_and_short_prompts_go_on_beside_a_long_prompt() {
     assert_eq!(sizes(world.step()), [1, PROMPT_TOKENS_BESIDE_STREAMS - 20, 20]);
     assert_eq!(sizes(world.step()), [1, PROMPT_TOKENS_BESIDE_STREAMS]);
 }
+
+#[test]
+fn waiting_for_a_prefix_is_not_waiting_for_other_prompts() {
+    let mut world = World::roomy();
+    world.add(vec![1; 2500], 1, 0);
+    world.add((0..2600).collect(), 1, 0);
+    world.add((0..16).chain([7; 4]).collect(), 1, 0);
+    (0..2).for_each(|_| _ = world.step());
+    assert_eq!(world.finished, [(2, 16)]);
+}

@@ -35,16 +35,26 @@ pub struct Drafter {
 }
 
 impl Drafter {
-    pub fn new(served: &Context, model: Option<Arc<Model>>) -> Result<Drafter, StartError> {
+    /// Gives `None` if checking a guess could change a reply. `served` must have computed a step.
+    pub fn new(served: &Context, model: Option<Arc<Model>>) -> Result<Option<Drafter>, StartError> {
+        let obstacle = match (served.model().is_invariant(), served.can_take_back()) {
+            (false, _) => Some("stock kernels compute part of the served model"),
+            (_, false) => Some("the served model cannot take a wrong guess back"),
+            _ => None,
+        };
+        match (obstacle, &model) {
+            (None, _) => {}
+            (Some(obstacle), Some(_)) => return Err(StartError::Draft(obstacle)),
+            (Some(obstacle), None) => {
+                tracing::info!("Speculation is off, since {obstacle}");
+                return Ok(None);
+            }
+        }
         let model = model.map(|model| DraftModel::new(model, served)).transpose()?;
         // Tokens that the kernels multiply by a weight in the time it takes to read one byte.
-        let pace = match served.model().isa().map(Isa::name) {
-            Some("avx512") => 16.0,
-            Some(_) => 5.0,
-            None => 2.0,
-        };
+        let pace = if served.model().isa().map(Isa::name) == Some("avx512") { 16.0 } else { 5.0 };
         let balance = pace * served.model().bytes_per_weight();
-        Ok(Drafter { model, balance })
+        Ok(Some(Drafter { model, balance }))
     }
 
     /// The time of a step, in units of reading the weights. The two bounds overlap, but not fully.
@@ -55,7 +65,9 @@ impl Drafter {
 
     pub fn propose(&mut self, scheduler: &mut Scheduler<Job>) {
         let backlog = scheduler.backlog();
-        let mut sequences: Vec<_> = scheduler.draftable().collect();
+        // An adapter's products are stock ones.
+        let mut sequences: Vec<_> =
+            scheduler.draftable().filter(|(_, s)| s.adapter.is_none()).collect();
 
         let mut guesses = Vec::new();
         for (index, (_, sequence)) in sequences.iter_mut().enumerate() {

@@ -60,7 +60,7 @@ impl DraftModel {
         if !model.generates_text() {
             return Err(StartError::Draft("it does not generate text"));
         }
-        if model.has_running_state() || served.model().has_running_state() {
+        if model.has_running_state() {
             return Err(StartError::Draft("a recurrent model cannot take a wrong guess back"));
         }
         let cost = model.weight_bytes() as f32 / served.model().weight_bytes() as f32;

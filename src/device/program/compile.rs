@@ -8,6 +8,7 @@ use crate::device::stage::{
 };
 use crate::device::tensor::Tensor;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// How many nodes ahead another product with the same input is looked for.
 const REACH: usize = 24;
@@ -57,6 +58,10 @@ impl<'a> Compiled<'a> {
                 _ => Step::for_node(node).map(|step| compiled.step(step, node)),
             };
             if taken.is_none() {
+                if matches!(node.op, GGML_OP_MUL_MAT | GGML_OP_MUL_MAT_ID | GGML_OP_FLASH_ATTN_EXT)
+                {
+                    device.varies_with_batch.store(true, Relaxed);
+                }
                 compiled.parts.push(Part::Stock(node));
             }
         }

@@ -53,7 +53,8 @@ struct Product<'a> {
     out: Tensor<'a>,
 }
 
-/// A task is one panel of one product, for one batch of tokens.
+/// A task is one panel of one product, for one batch of tokens. Tasks go batch by batch: a batch's
+/// input then stays in the cache, and the weights, which are far easier to prefetch, stream by.
 pub struct ProductStage<'a> {
     input: Tensor<'a>,
     layout: InputLayout,
@@ -99,7 +100,7 @@ impl<'a> ProductStage<'a> {
 
     /// The batch, the product and the panel of a task.
     fn locate(&self, task: usize) -> (usize, &Product<'a>, usize) {
-        let (batch, mut panel) = (task % self.layout.batches(), task / self.layout.batches());
+        let (batch, mut panel) = (task / self.panels(), task % self.panels());
         for product in &self.products {
             match panel.checked_sub(product.matrix.panels()) {
                 Some(later) => panel = later,

@@ -60,7 +60,8 @@ impl Traffic {
         // The longest request fits; all of them together need several times as much.
         let longest = self.prompts[15].len() + self.reply_length;
         let small = Setup { cells: longest.next_multiple_of(256), speculate: true, ..setup };
-        self.check(&small.start().await, "drafted and preempted").await;
+        self.check(&small.clone().start().await, "drafted and preempted").await;
+        assert!(small.model.is_invariant());
     }
 }
 
@@ -131,6 +132,21 @@ async fn a_draft_model_changes_no_reply() {
         assert!(Reply::of(&backend, traffic.request(index)).await.tokens == *alone);
     }
     traffic.check(&backend, "drafted by a model").await;
+}
+
+#[tokio::test]
+async fn there_are_no_drafts_where_they_could_change_a_reply() {
+    let setup = Setup::plain(&Tiny { quantization: "f32", ..Tiny::new(Kind::Llama) }.path());
+    let reply = async |speculate| {
+        let backend = Setup { speculate, ..setup.clone() }.start().await;
+        Reply::of(&backend, request(&[1, 2, 3].repeat(20), 200, 0)).await.tokens
+    };
+    assert!(reply(true).await == reply(false).await);
+    assert!(!setup.model.is_invariant());
+
+    let draft = Some(setup.model.clone());
+    let refusal = Setup { draft, speculate: true, ..setup }.try_start().await.err().unwrap();
+    assert!(refusal.to_string().contains("stock kernels"), "{refusal}");
 }
 
 #[tokio::test]
