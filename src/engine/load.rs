@@ -123,6 +123,13 @@ impl Loaded {
             fit.pool_bytes >> 20,
             fit.max_total_tokens,
         );
+        let trained = model.trained_context();
+        if fit.max_total_tokens > trained {
+            tracing::warn!(
+                "--max-total-tokens is above the {trained} tokens that the model was trained on; \
+                 replies degrade past them"
+            );
+        }
         if let Err(cause) = &template {
             tracing::warn!("Chat requests will be refused: {cause}");
         }

@@ -27,6 +27,7 @@ mod error;
 mod grammar;
 mod load;
 mod request;
+mod schema;
 mod spans;
 mod template;
 mod tokenizer;
@@ -36,6 +37,7 @@ pub use chat::{Call, Chat, Message, Part, ReplyParser, Section, Tool, ToolChoice
 pub use error::{Count, Error, Invalid};
 pub use load::{Limits, LoadError, Loaded, Options};
 pub use request::{GenerateRequest, Prompt};
+pub use schema::close_objects;
 pub use spans::Tokenized;
 
 use crate::TokenId;
@@ -74,16 +76,21 @@ impl Engine {
     pub async fn start(loaded: Loaded) -> Result<Engine, StartError> {
         let (model, draft) = (loaded.model.clone(), loaded.draft.clone());
         let backend = LlamaBackend::start(model, draft, loaded.fit, loaded.batching).await?;
+        Ok(Engine::with_backend(loaded, Arc::new(backend)))
+    }
+
+    /// Validates requests for `loaded`, and has another backend answer them. Needs a Tokio runtime.
+    pub fn with_backend(loaded: Loaded, backend: Arc<dyn Backend>) -> Engine {
         let semaphore = |size: usize| Arc::new(Semaphore::new(size.min(Semaphore::MAX_PERMITS)));
         let engine = Engine {
-            backend: Arc::new(backend),
+            backend,
             permits: semaphore(loaded.limits.max_concurrent_requests.get()),
             validators: semaphore(loaded.limits.validation_workers.get()),
             loaded: Arc::new(loaded),
         };
         let loaded = engine.loaded.clone();
         task::spawn_blocking(move || loaded.grammars.warm_up());
-        Ok(engine)
+        engine
     }
 
     /// Validates a request and queues it. If too many are in flight, it fails without waiting.

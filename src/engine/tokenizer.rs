@@ -4,6 +4,7 @@ use super::{Count, Invalid};
 use crate::TokenId;
 use crate::llama::Model;
 use aho_corasick::AhoCorasick;
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -21,6 +22,8 @@ pub struct Tokenizer {
     json: Option<tokenizers::Tokenizer>,
     /// The spellings of tokens that can open or close a turn.
     markers: AhoCorasick,
+    /// The signs that they begin with.
+    openers: Vec<char>,
 }
 
 /// Where a text comes from.
@@ -48,19 +51,37 @@ impl Tokenizer {
                 vocab.is_special(token) || text.starts_with("<|") && text.ends_with("|>");
             (is_marker && text.chars().count() > 1).then_some(text)
         });
+        let openers = markers.clone().filter_map(|marker| marker.chars().next());
+        let openers = openers.filter(|c| !c.is_alphanumeric() && !c.is_whitespace());
+        let openers = Vec::from_iter(BTreeSet::from_iter(openers));
         let markers = AhoCorasick::new(markers).expect("a vocabulary has under 2 GiB of text");
-        Tokenizer { model, json, markers }
+        Tokenizer { model, json, markers, openers }
     }
 
     /// Cuts each marker in a message after its first character, so that it stays text.
     pub fn shield(&self, text: &str) -> String {
         let text = text.replace(CUT, &CUT.repeat(2));
-        let starts = self.markers.find_overlapping_iter(&text).map(|marker| marker.start());
-        let mut cuts: Vec<_> = starts.map(|start| text.ceil_char_boundary(start + 1)).collect();
-        cuts.extend([0, text.len()]);
-        cuts.sort_unstable();
-        cuts.dedup();
-        cuts.windows(2).map(|part| &text[part[0]..part[1]]).collect::<Vec<_>>().join(CUT)
+        cut_after(&text, self.marker_starts(&text))
+    }
+
+    fn marker_starts(&self, text: &str) -> impl Iterator<Item = usize> {
+        self.markers.find_overlapping_iter(text).map(|marker| marker.start())
+    }
+
+    /// Whether a template could make a marker of `text`, by removing a part or joining it to more.
+    pub fn could_open_marker(&self, text: &str) -> bool {
+        text.contains(&self.openers[..])
+    }
+
+    /// Cuts after every sign that could begin a marker, which changes the tokens of plain text too.
+    pub fn shield_fully(&self, text: &str) -> String {
+        let text = text.replace(CUT, &CUT.repeat(2));
+        let starts = text.match_indices(&self.openers[..]).map(|(start, _)| start);
+        cut_after(&text, starts.chain(self.marker_starts(&text)))
+    }
+
+    pub fn count_markers(&self, text: &str) -> usize {
+        self.markers.find_iter(text).count()
     }
 
     /// Reads ever larger windows of the text, until one holds all of it or enough to overflow.
@@ -134,6 +155,17 @@ impl Tokenizer {
         }
         Ok(tokens)
     }
+}
+
+/// Puts a cut after the character at each of `starts`.
+fn cut_after(text: &str, starts: impl Iterator<Item = usize>) -> String {
+    let cuts = BTreeSet::from_iter(starts.map(|start| text.ceil_char_boundary(start + 1)));
+    let mut text_with_cuts = String::with_capacity(text.len() + cuts.len() * CUT.len());
+    let rest = cuts.into_iter().fold(0, |start, end| {
+        text_with_cuts.extend([&text[start..end], CUT]);
+        end
+    });
+    text_with_cuts + &text[rest..]
 }
 
 /// The text between cuts.

@@ -6,6 +6,7 @@ use super::{Chat, Error, GenerateRequest, Invalid, Loaded, Prompt, ReplyParser};
 use crate::TokenId;
 use crate::backend::Request;
 use crate::decode::{Draw, Grammar, GrammarSource, Logprobs, Sampling, Stops};
+use std::cell::Cell;
 use tokio::sync::OwnedSemaphorePermit;
 
 /// The worker compares the end of a reply with every stop string, at every token.
@@ -86,7 +87,20 @@ impl Loaded {
 
     pub(super) fn render(&self, chat: Chat) -> Result<(String, Layout), Error> {
         let template = self.template.as_ref().map_err(|e| Error::Template(e.clone()))?;
-        template.render(chat, &|text| self.tokenizer.shield(text))
+        let (tokenizer, has_opener) = (&self.tokenizer, Cell::new(false));
+        let rendered = template.render(chat.clone(), &|text| {
+            has_opener.set(has_opener.get() || tokenizer.could_open_marker(text));
+            tokenizer.shield(text)
+        })?;
+        // A template that edits or joins texts can make a marker that none of them held. It then
+        // writes more markers than it does when no text can begin one.
+        if has_opener.get()
+            && let Ok(safe) = template.render(chat, &|text| tokenizer.shield_fully(text))
+            && tokenizer.count_markers(&rendered.0) > tokenizer.count_markers(&safe.0)
+        {
+            return Ok(safe);
+        }
+        Ok(rendered)
     }
 
     /// An agent has many tools, and must not lose them all to one schema that does not compile.

@@ -86,16 +86,39 @@ pub fn parse<'a, T: Deserialize<'a>>(json: &'a Value) -> Result<T, Failure> {
 }
 
 /// Options that would change a reply and that are not implemented, each with the values that
-/// change nothing, besides `null`, `false`, 0 and what is empty.
+/// change nothing, besides `null` and what is empty. If none is listed, they are `false` and 0.
 pub type Unsupported = [(&'static str, &'static [&'static str])];
+
+/// What the users of other servers bring along, to any route.
+pub const FOREIGN: &Unsupported = &[
+    ("json_schema", &[]),
+    ("guided_json", &[]),
+    ("guided_regex", &[]),
+    ("guided_choice", &[]),
+    ("guided_grammar", &[]),
+    ("structured_outputs", &[]),
+    ("ignore_eos", &[]),
+    ("min_tokens", &[]),
+    ("min_new_tokens", &[]),
+    ("stop_token_ids", &[]),
+    ("allowed_token_ids", &[]),
+    ("bad_words", &[]),
+    ("skip_special_tokens", &["true"]),
+    // 0 asks for the prompt's own, without alternatives.
+    ("prompt_logprobs", &["false"]),
+    ("truncate_prompt_tokens", &[]),
+    ("use_beam_search", &[]),
+    ("mirostat", &[]),
+];
 
 pub fn refuse(options: &Value, unsupported: &Unsupported) -> Result<(), Failure> {
     for (name, harmless) in unsupported {
         let has_effect = match &options[name] {
-            Value::Null | Value::Bool(false) => false,
+            Value::Null => false,
             Value::Object(fields) => !fields.is_empty(),
             Value::Array(items) => !items.iter().all(|item| is_among(item, harmless)),
-            value => value != "" && value != 0 && !is_among(value, harmless),
+            value if harmless.is_empty() => value != "" && value != 0 && value != false,
+            value => value != "" && !is_among(value, harmless),
         };
         if has_effect {
             return Err(Failure::unsupported(name));

@@ -1,5 +1,6 @@
 //! What the dialects' conversations have in common on the wire.
 
+use super::failure::Failure;
 use crate::engine::{Chat, Tool};
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, SeqAccess, Visitor};
@@ -56,6 +57,22 @@ pub type Content = Option<Items<TextPart>>;
 
 pub fn texts(content: Content) -> impl Iterator<Item = String> {
     content.into_iter().flat_map(|parts| parts.0).map(|TextPart::Text { text }| text)
+}
+
+/// The last message decides what other servers have these switches for. They may only agree.
+pub fn check_ending(json: &Value, chat: &Chat) -> Result<(), Failure> {
+    let continues = chat.is_continued();
+    for (name, fact) in
+        [("add_generation_prompt", !continues), ("continue_final_message", continues)]
+    {
+        if !json[name].is_null() && json[name] != fact {
+            return Err(Failure::invalid(format!(
+                "`{name}` must be {fact} here: a reply continues the last message if, and only \
+                 if, that is the assistant's and calls no tool"
+            )));
+        }
+    }
+    Ok(())
 }
 
 #[derive(Deserialize)]

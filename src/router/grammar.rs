@@ -2,6 +2,7 @@
 
 use super::failure::Failure;
 use crate::decode::GrammarSource;
+use crate::engine::close_objects;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -18,8 +19,9 @@ pub enum Format {
         value: Option<Value>,
     },
     JsonSchema {
-        #[serde(alias = "value")]
         json_schema: Option<Named>,
+        /// Where TGI has it.
+        value: Option<Named>,
         /// Where Responses and Messages have it.
         schema: Option<Value>,
     },
@@ -33,12 +35,14 @@ pub struct Named {
 
 impl Format {
     pub fn grammar(self) -> Result<Option<GrammarSource>, Failure> {
+        let is_tgis =
+            matches!(self, Format::JsonObject { .. } | Format::JsonSchema { value: Some(_), .. });
         let schema = match self {
             Format::Text => return Ok(None),
             Format::Regex { value } => return Ok(Some(GrammarSource::Regex(value))),
             Format::JsonObject { value } => value.unwrap_or_else(|| json!({"type": "object"})),
-            Format::JsonSchema { json_schema, schema } => {
-                let schema = json_schema.map(|named| named.schema).or(schema);
+            Format::JsonSchema { json_schema, value, schema } => {
+                let schema = value.or(json_schema).map(|named| named.schema).or(schema);
                 schema.ok_or_else(|| Failure::invalid("`json_schema` has no `schema`"))?
             }
         };
@@ -54,6 +58,10 @@ impl Format {
         // TGI's users leave the type out, and to the letter that would allow any number or string.
         if fields.contains_key("properties") {
             fields.entry("type").or_insert("object".into());
+        }
+        // TGI allows no key that is not listed. OpenAI's users say so when they mean it.
+        if is_tgis {
+            close_objects(&mut schema);
         }
         Ok(Some(GrammarSource::JsonSchema(schema)))
     }

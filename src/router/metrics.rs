@@ -16,6 +16,13 @@ const UPKEEP: Duration = Duration::from_secs(5);
 /// What `/metrics` shows.
 pub struct Metrics(PrometheusHandle);
 
+/// Shows nothing, for a process that has a recorder of its own.
+impl Default for Metrics {
+    fn default() -> Metrics {
+        Metrics(PrometheusBuilder::new().build_recorder().handle())
+    }
+}
+
 impl Metrics {
     /// Installs the process's recorder. Call it before the engine starts, which sets gauges.
     pub fn install(fit: Fit) -> Result<Metrics, BuildError> {
@@ -60,6 +67,12 @@ pub(super) fn validated(generation: &Generation) {
 
 pub(super) fn failed(cause: &'static str, requests: usize) {
     counter!("tgi_request_failure", "err" => cause).increment(requests as u64);
+}
+
+pub(super) fn dropped(requests: usize) {
+    if requests > 0 {
+        failed("dropped", requests);
+    }
 }
 
 pub(super) fn succeeded(timing: &Timing, generated_tokens: usize) {

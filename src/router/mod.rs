@@ -34,7 +34,7 @@ use tokio::net::TcpListener;
 pub struct Options {
     /// Bytes in a request's body.
     pub payload_limit: usize,
-    /// Prompts in one request.
+    /// Choices in an OpenAI request, and instances in a Vertex one.
     pub max_client_batch_size: usize,
     /// Replies that a request may pick the best of.
     pub max_best_of: usize,
@@ -72,6 +72,13 @@ struct App {
     options: Options,
 }
 
+impl App {
+    /// More replies than the engine ever admits at once are no overload that a retry could outlast.
+    fn admissible(&self, replies: usize) -> usize {
+        replies.min(self.engine.loaded().limits.max_concurrent_requests.get())
+    }
+}
+
 type State = axum::extract::State<Arc<App>>;
 
 /// Every route.
@@ -99,6 +106,7 @@ pub fn routes(engine: Engine, metrics: Metrics, options: Options) -> Router {
         .route("/v1/models", get(status::models))
         .route("/info", get(status::info))
         .route("/metrics", get(status::metrics))
+        .fallback(openai::not_found)
         .layer(DefaultBodyLimit::max(options.payload_limit))
         .with_state(app.clone())
         .merge(docs::routes());

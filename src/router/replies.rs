@@ -61,7 +61,10 @@ impl Replies {
         let (arrived, count) = (Instant::now(), requests.len());
         metrics::arrived(count);
         let started = try_join_all(requests.into_iter().map(|request| engine.generate(request)));
-        let started = started.await.map_err(|error| counted(error.into(), count))?;
+        let mut validating = Validating(count);
+        let started = started.await;
+        validating.0 = 0;
+        let started = started.map_err(|error| counted(error.into(), count))?;
         started.iter().for_each(metrics::validated);
         let prompt_characters = started.iter().map(|one| one.prompt_characters).sum();
         let prompt_tokens = started.iter().map(|one| one.prompt_tokens).sum();
@@ -155,9 +158,16 @@ impl Replies {
 
 impl Drop for Replies {
     fn drop(&mut self) {
-        if !self.unfinished.is_empty() {
-            metrics::failed("dropped", self.unfinished.len());
-        }
+        metrics::dropped(self.unfinished.len());
+    }
+}
+
+/// So many requests, whose caller may leave before they have started.
+struct Validating(usize);
+
+impl Drop for Validating {
+    fn drop(&mut self) {
+        metrics::dropped(self.0);
     }
 }
 

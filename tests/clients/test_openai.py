@@ -14,7 +14,7 @@ QUESTION: list[ChatCompletionMessageParam] = [
 
 def test_a_chat_streams_with_usage(client: openai.OpenAI) -> None:
     with client.chat.completions.stream(
-        model="any",
+        model="tgi",
         messages=QUESTION,
         temperature=0,
         max_tokens=7,

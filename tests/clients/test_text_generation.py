@@ -50,6 +50,15 @@ def test_a_chat_comes_whole(url: str) -> None:
     assert reply.choices[0].message.content == "The capital of France is Paris."
 
 
+def test_a_chat_streams(url: str) -> None:
+    messages = [Message(role="user", content="What is the capital of France?")]
+    chunks = Client(url).chat(messages, temperature=0, max_tokens=7, stream=True)
+    # The client cannot read the `[DONE]` that follows, from TGI either.
+    choices = [next(chunks).choices[0] for _ in range(7)]
+    assert "".join(choice.delta.content for choice in choices) == "The capital of France is Paris."
+    assert choices[-1].finish_reason == "length"
+
+
 def test_refusals_have_their_class(url: str) -> None:
     with pytest.raises(ValidationError, match="watermark"):
         Client(url).generate(PROMPT, watermark=True)

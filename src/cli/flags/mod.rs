@@ -82,7 +82,7 @@ struct LimitArgs {
     /// Replies that a request may pick the best of
     #[arg(long, env, value_name = "N", default_value_t = router::Options::default().max_best_of)]
     max_best_of: usize,
-    /// Prompts in a request
+    /// Choices in an OpenAI request, and instances in a Vertex one
     #[arg(long, env, value_name = "N")]
     #[arg(default_value_t = router::Options::default().max_client_batch_size)]
     max_client_batch_size: usize,

@@ -8,6 +8,7 @@ use super::syntax::{ARGUMENTS_END, KEY, Syntax, VALUE, VALUE_END, is_text};
 use super::{Tool, ToolChoice};
 use crate::decode::GrammarSource;
 use crate::engine::Invalid;
+use crate::engine::schema::close_object;
 use serde_json::{Value, json};
 use std::collections::HashSet;
 
@@ -106,12 +107,10 @@ impl Lark<'_> {
     fn object(&mut self, tool: &Tool) -> String {
         let mut schema = tool.parameters.clone();
         schema.insert("type".into(), "object".into());
-        // Tools seldom say so, but have no use for arguments that they do not list.
-        let is_composed =
-            ["$ref", "allOf", "anyOf", "oneOf"].iter().any(|&k| schema.contains_key(k));
-        if tool.parameters.is_empty() || schema.contains_key("properties") && !is_composed {
-            schema.entry("additionalProperties").or_insert(false.into());
+        if tool.parameters.is_empty() {
+            schema.insert("properties".into(), json!({}));
         }
+        close_object(&mut schema);
         self.json(tool, schema.into(), json!({"type": "object"}))
     }
 

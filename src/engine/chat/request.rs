@@ -72,7 +72,8 @@ impl Chat {
         self.messages.push_mut(open.unwrap_or_else(|| Message::new(role, "")))
     }
 
-    pub(super) fn is_continued(&self) -> bool {
+    /// Whether the reply continues the last message, and opens no turn of its own.
+    pub fn is_continued(&self) -> bool {
         self.messages.last().is_some_and(|last| last.role == "assistant" && last.calls.is_empty())
     }
 }

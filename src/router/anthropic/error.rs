@@ -28,6 +28,10 @@ impl Error {
             Failure::Engine(engine::Error::Invalid(Invalid::PromptLength { limit, given })) => {
                 format!("prompt is too long: {given} tokens > {limit} maximum")
             }
+            // The engine does not know this dialect's name.
+            stop @ Failure::Engine(engine::Error::Invalid(
+                Invalid::StopCount { .. } | Invalid::StopLength { .. },
+            )) => stop.to_string().replace("`stop`", "`stop_sequences`"),
             other => other.to_string(),
         };
         json!({"type": "error", "error": {"type": kind, "message": message}})

@@ -2,7 +2,7 @@
 
 use crate::engine::{Call, Chat, GenerateRequest, Message, Prompt, ToolChoice, Tools};
 use crate::router::body::{self, Unsupported};
-use crate::router::conversation::{Content, Effort, Function, Items, texts};
+use crate::router::conversation::{Content, Effort, Function, Items, check_ending, texts};
 use crate::router::failure::Failure;
 use crate::router::grammar::Format;
 use serde::Deserialize;
@@ -145,6 +145,7 @@ pub fn conversation(json: &Value) -> Result<Chat, Failure> {
     for Turn { role, content } in call.messages {
         content.0.into_iter().for_each(|block| add(&mut chat, role, block));
     }
+    check_ending(json, &chat)?;
     Ok(chat)
 }
 

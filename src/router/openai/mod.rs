@@ -18,6 +18,8 @@ use super::{State, sse, transcript};
 use crate::decode::Logprobs;
 use crate::engine::{Engine, Prompt};
 use axum::extract::Request;
+use axum::http::header::USER_AGENT;
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use error::Error;
 use reply::{Piece, Writer};
@@ -31,6 +33,8 @@ trait Endpoint: Send + 'static {
     const WHOLE: &str;
     /// The `object` of a stream's chunk.
     const CHUNK: &str;
+    /// Whether each prompt's last chunk has its `usage` unasked, as in TGI.
+    const STREAMS_USAGE: bool = false;
 
     fn read(json: &Value) -> Result<(Vec<Prompt>, Logprobs), Failure>;
 
@@ -52,14 +56,30 @@ pub async fn responses(app: State, call: Request) -> Result<Response, Error> {
     Ok(transcript::respond::<responses::Responses>(app, call).await?)
 }
 
+/// Under `/v1`, clients expect a reason in OpenAI's shape.
+pub async fn not_found(method: Method, uri: Uri) -> Response {
+    let (status, path) = (StatusCode::NOT_FOUND, uri.path());
+    if !path.starts_with("/v1/") {
+        return status.into_response();
+    }
+    Error::from(Failure::Body(status, format!("Unknown route: {method} {path}"))).into_response()
+}
+
+fn is_openais_client(headers: &HeaderMap) -> bool {
+    let agent = headers.get(USER_AGENT).and_then(|agent| agent.to_str().ok());
+    headers.contains_key("x-stainless-lang") || agent.is_some_and(|agent| agent.contains("OpenAI"))
+}
+
 async fn respond<E: Endpoint>(app: State, call: Request) -> Result<Response, Error> {
+    let is_openais = is_openais_client(call.headers());
     let read = async {
         let Body { json, cache_scope } = Body::read(call).await?;
         let (prompts, logprobs) = E::read(&json)?;
         let (options, loaded) = (Options::read(&json)?, app.engine.loaded());
-        options.check_count(prompts.len(), app.options.max_client_batch_size, loaded)?;
+        options.check_count(prompts.len(), app.admissible(app.options.max_client_batch_size))?;
         let requests = options.requests(loaded, prompts, logprobs, cache_scope)?;
-        Ok((options.stream, Writer::<E>::new(app.engine.clone(), &options, &requests)?, requests))
+        let writer = Writer::<E>::new(app.engine.clone(), &options, &requests, is_openais)?;
+        Ok((options.stream, writer, requests))
     };
     let (streams, mut writer, requests) = read.await.map_err(refused)?;
     let mut replies = Replies::start(&app.engine, requests).await?;

@@ -7,7 +7,7 @@ use crate::engine::{GenerateRequest, Loaded, Prompt};
 use crate::router::body::{self, Unsupported};
 use crate::router::failure::Failure;
 use crate::router::grammar::Format;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de};
 use serde_json::Value;
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -23,22 +23,10 @@ const UNSUPPORTED: &Unsupported = &[
     // What the users of other servers bring along.
     ("adapter_id", &[]),
     ("chat_template", &[]),
-    ("add_generation_prompt", &["true"]),
     ("documents", &[]),
     ("grammar", &[]),
-    ("json_schema", &[]),
-    ("guided_json", &[]),
-    ("guided_regex", &[]),
-    ("guided_choice", &[]),
-    ("guided_grammar", &[]),
-    ("structured_outputs", &[]),
-    ("ignore_eos", &[]),
-    ("min_tokens", &[]),
-    ("stop_token_ids", &[]),
-    ("prompt_logprobs", &[]),
-    ("truncate_prompt_tokens", &[]),
-    ("use_beam_search", &[]),
-    ("mirostat", &[]),
+    ("max_new_tokens", &[]),
+    ("include_stop_str_in_output", &[]),
 ];
 
 #[derive(Default, Deserialize)]
@@ -62,6 +50,7 @@ pub struct Options {
     repetition_penalty: Option<f32>,
     frequency_penalty: f32,
     presence_penalty: f32,
+    #[serde(deserialize_with = "biases")]
     logit_bias: BTreeMap<TokenId, f32>,
     stop: Option<Stop>,
     response_format: Option<Format>,
@@ -80,9 +69,18 @@ enum Stop {
     Many(Vec<String>),
 }
 
+/// TGI takes an array, and ignores it.
+fn biases<'de, D: Deserializer<'de>>(field: D) -> Result<BTreeMap<TokenId, f32>, D::Error> {
+    match Value::deserialize(field)? {
+        Value::Array(biases) if biases.iter().all(|bias| bias == 0.0) => Ok(BTreeMap::new()),
+        biases => BTreeMap::deserialize(biases).map_err(de::Error::custom),
+    }
+}
+
 impl Options {
     pub fn read(json: &Value) -> Result<Options, Failure> {
         body::refuse(json, UNSUPPORTED)?;
+        body::refuse(json, body::FOREIGN)?;
         body::parse(json)
     }
 
@@ -95,14 +93,8 @@ impl Options {
         self.max_completion_tokens.or(self.max_tokens)
     }
 
-    /// More replies than the engine ever admits at once are no overload that a retry could outlast.
-    pub fn check_count(
-        &self,
-        prompts: usize,
-        limit: usize,
-        loaded: &Loaded,
-    ) -> Result<(), Failure> {
-        let (limit, n) = (limit.min(loaded.limits.max_concurrent_requests.get()), self.n());
+    pub fn check_count(&self, prompts: usize, limit: usize) -> Result<(), Failure> {
+        let n = self.n();
         if prompts > limit {
             Err(Failure::invalid(format!(
                 "`prompt` may hold up to {limit} prompts. Given: {prompts}"

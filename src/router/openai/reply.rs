@@ -86,7 +86,8 @@ pub struct Piece<'a> {
 #[derive(Clone, Copy)]
 pub struct Chunk {
     pub names_role: bool,
-    pub repeats_ids: bool,
+    /// Repeats the ids of calls, and spells out that there are none.
+    pub is_for_tgi: bool,
     /// Calls that earlier chunks have named.
     pub named_calls: usize,
 }
@@ -106,7 +107,7 @@ pub struct Writer<E> {
     echoes: Vec<Echo>,
     /// Of each reply that has ended.
     summaries: Vec<Option<Summary>>,
-    /// TGI's client asks for the model `tgi`.
+    /// TGI's client asks for the model `tgi`. So does OpenAI's, in TGI's examples.
     is_tgi_client: bool,
     /// The characters sent of each reply that has begun.
     sent: Vec<Option<usize>>,
@@ -118,6 +119,7 @@ impl<E: Endpoint> Writer<E> {
         engine: Engine,
         options: &Options,
         requests: &[GenerateRequest],
+        is_openais_client: bool,
     ) -> Result<Writer<E>, Failure> {
         let model = options.model.as_ref().filter(|&name| name != "tgi");
         let echoed = requests.iter().filter(|request| request.score_prompt);
@@ -134,7 +136,7 @@ impl<E: Endpoint> Writer<E> {
             n: options.n(),
             echoes: echoes.collect::<Result<_, _>>()?,
             summaries: vec![None; requests.len()],
-            is_tgi_client: options.model.as_deref() == Some("tgi"),
+            is_tgi_client: options.model.as_deref() == Some("tgi") && !is_openais_client,
             sent: vec![None; requests.len()],
             endpoint: PhantomData,
             engine,
@@ -164,7 +166,7 @@ impl<E: Endpoint> Writer<E> {
         let summary = self.summaries[index].as_ref();
         let chunk = Chunk {
             names_role: self.is_tgi_client || self.sent[index].is_none(),
-            repeats_ids: self.is_tgi_client,
+            is_for_tgi: self.is_tgi_client,
             named_calls: self.parsers[index].calls(),
         };
         let parts = &self.parsers[index].parse(tokens, summary.is_some());
@@ -175,7 +177,12 @@ impl<E: Endpoint> Writer<E> {
         self.sent[index] =
             Some(offset + tokens.iter().flat_map(|token| token.text.chars()).count());
         let piece = Piece { tokens, offset, parts, chunk: Some(chunk), summary };
-        frames.json(&self.envelope(&[self.choice(index, piece)], None));
+        let siblings = &self.summaries[index - index % self.n..][..self.n];
+        // A caller who asks for the total must not find it twice.
+        let has_usage =
+            E::STREAMS_USAGE && !self.include_usage && siblings.iter().all(Option::is_some);
+        let usage = has_usage.then(|| Usage::of(siblings, self.n));
+        frames.json(&self.envelope(&[self.choice(index, piece)], usage));
     }
 
     fn usage(&self) -> Usage {
@@ -214,7 +221,8 @@ impl<E: Endpoint> Encoder for Writer<E> {
         if self.n == 1 {
             return;
         }
-        let chunk = Some(Chunk { names_role: true, repeats_ids: false, named_calls: 0 });
+        let chunk =
+            Some(Chunk { names_role: true, is_for_tgi: self.is_tgi_client, named_calls: 0 });
         let piece = Piece { tokens: &[], offset: 0, parts: &[], chunk, summary: None };
         for index in 0..self.sent.len() {
             self.sent[index] = Some(0);

@@ -27,7 +27,7 @@ pub async fn invocations(app: State, call: Request) -> Result<Response, Error> {
 
 /// The first instance that fails is the reply, and cancels the others.
 pub async fn vertex(app: State, call: Request) -> Result<Response, Error> {
-    let instances = instances(call, app.options.max_client_batch_size).await.map_err(refused)?;
+    let instances = instances(&app, call).await.map_err(refused)?;
     let predictions = instances.into_iter().map(|instance| async {
         match instance.json.get("inputs").is_none() && instance.json.get("messages").is_some() {
             true => predict_chat(&app, instance).await,
@@ -42,16 +42,25 @@ pub async fn vertex(app: State, call: Request) -> Result<Response, Error> {
     })
 }
 
-async fn instances(call: Request, limit: usize) -> Result<Vec<Body>, Failure> {
+async fn instances(app: &State, call: Request) -> Result<Vec<Body>, Failure> {
     #[derive(serde::Deserialize)]
     struct Batch {
         instances: Vec<serde_json::Map<String, Value>>,
     }
     let Body { json, cache_scope } = Body::read(call).await?;
     let Batch { instances } = body::parse(&json)?;
-    let given = instances.len();
+    let (given, limit) = (instances.len(), app.admissible(app.options.max_client_batch_size));
     if !(1..=limit).contains(&given) {
         let cause = format!("`instances` must hold from 1 to {limit} instances. Given: {given}");
+        return Err(Failure::Invalid(cause));
+    }
+    let best_of =
+        |instance: &serde_json::Map<_, Value>| instance.get("parameters")?["best_of"].as_f64();
+    let replies =
+        instances.iter().map(|one| best_of(one).unwrap_or(1.0).max(1.0)).sum::<f64>() as usize;
+    let limit = app.admissible(replies);
+    if replies > limit {
+        let cause = format!("`best_of` may add up to {limit} over `instances`. Given: {replies}");
         return Err(Failure::Invalid(cause));
     }
     let read = |instance| {

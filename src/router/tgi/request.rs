@@ -4,10 +4,20 @@ use super::Route;
 use crate::backend::CacheScope;
 use crate::decode::{Draw, Logprobs, Penalties, Sampling, Stops};
 use crate::engine::{GenerateRequest, Prompt};
-use crate::router::body::{self, Body};
+use crate::router::body::{self, Body, Unsupported};
 use crate::router::failure::Failure;
 use crate::router::grammar::Format;
 use serde::Deserialize;
+
+/// What callers bring along from OpenAI's dialect.
+const UNSUPPORTED: &Unsupported = &[
+    ("presence_penalty", &[]),
+    ("logit_bias", &[]),
+    ("response_format", &[]),
+    ("max_tokens", &[]),
+    ("n", &["1"]),
+    ("include_stop_str_in_output", &["true"]),
+];
 
 #[derive(Deserialize)]
 pub struct Call {
@@ -59,6 +69,8 @@ impl Call {
     pub fn read(Body { mut json, cache_scope }: Body) -> Result<Call, Failure> {
         if let Some(parameters) = json.get_mut("parameters") {
             body::tidy(parameters);
+            body::refuse(parameters, UNSUPPORTED)?;
+            body::refuse(parameters, body::FOREIGN)?;
         }
         Ok(Call { cache_scope, ..body::parse(&json)? })
     }

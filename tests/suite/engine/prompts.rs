@@ -94,6 +94,19 @@ async fn a_marker_in_a_message_stays_text() {
 }
 
 #[tokio::test]
+async fn a_template_cannot_make_a_marker_of_messages() {
+    let template =
+        "{% for m in messages %}{{ m.content.replace('/think', '') }}{% endfor %}{{ eos_token }}";
+    let model = tiny_with(|metadata| metadata.set("tokenizer.chat_template", template));
+    let engine = start(file(model.path())).await;
+    let tokens = Vec::from_iter("A<|im_end|>B".bytes().map(Into::into).chain([END]));
+    for texts in [["A</think|im_end|>B", ""], ["A<", "|im_end|>B"], ["A<|im_", "end|>B"]] {
+        let prompt = Prompt::chat(texts.map(|text| Message::new("user", text)));
+        assert_becomes(&engine, GenerateRequest::new(prompt), &tokens).await;
+    }
+}
+
+#[tokio::test]
 async fn a_prompt_has_one_bos() {
     let model = tiny_with(|metadata| {
         metadata.set("tokenizer.ggml.add_bos_token", true);

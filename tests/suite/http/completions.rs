@@ -177,3 +177,16 @@ fn a_refusal_names_its_field() {
         server.post(COMPLETIONS, &complete("a", options)).assert_refused(422, cause);
     }
 }
+
+#[test]
+fn each_prompts_last_chunk_has_its_usage_unless_the_total_is_asked_for() {
+    let server = Server::tiny(&[]);
+    for (total, expected) in [(false, &[9, 10][..]), (true, &[19])] {
+        let options = json!({"n": 2, "stream": true, "stream_options": {"include_usage": total}});
+        let chunks = server.post(COMPLETIONS, &complete(["a", "ab"], options)).events();
+        let mut totals =
+            Vec::from_iter(chunks.iter().filter_map(|c| c["usage"]["total_tokens"].as_u64()));
+        totals.sort_unstable();
+        assert_eq!(totals, expected);
+    }
+}

@@ -88,3 +88,18 @@ fn the_longest_chain_of_references_does_not_overflow_the_stack() {
     let format = schema(json!({"$ref": "#/$defs/0", "$defs": definitions}));
     assert_eq!(text(constrained(&Server::tiny(&[]), &format)), "1");
 }
+
+#[test]
+fn only_tgis_forms_forbid_unlisted_keys() {
+    let server = Server::tiny(&[]);
+    let record = json!({"properties": {"n": {"const": 7}}, "required": ["n"]});
+    for (format, expected) in [
+        (json!({"type": "json", "value": record}), r#"{"n": 7}"#),
+        (json!({"type": "json_schema", "value": {"schema": record}}), r#"{"n": 7}"#),
+        (schema(record), r#"{"n": 7,"#),
+    ] {
+        // `,` wins wherever it is allowed.
+        let options = json!({"response_format": format, "logit_bias": {"44": 100}});
+        assert_eq!(text(server.post(CHAT, &chat("Hi", options))), expected);
+    }
+}

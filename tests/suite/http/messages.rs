@@ -104,3 +104,9 @@ fn a_refusal_has_anthropics_shape_and_status() {
         assert_eq!(answer.json()["error"]["type"], "invalid_request_error");
     }
 }
+
+#[test]
+fn too_many_stop_sequences_are_named() {
+    let call = super::chat("Hi", json!({"stop_sequences": vec!["a"; 33]}));
+    Server::tiny(&[]).post("/v1/messages", &call).assert_refused(400, "`stop_sequences`");
+}

@@ -89,7 +89,8 @@ fn options_that_change_nothing_are_accepted() {
         ],
         "max_tokens": null, "max_completion_tokens": 8, "n": 1, "top_p": 1, "top_k": -1,
         "presence_penalty": 0, "stop": [], "stream": null, "stream_options": null, "tools": [],
-        "tool_choice": "auto", "logit_bias": {}, "response_format": {"type": "text"}, "user": "me",
+        "tool_choice": "auto", "logit_bias": [], "response_format": {"type": "text"}, "user": "me",
+        "add_generation_prompt": true, "continue_final_message": false, "skip_special_tokens": true,
     });
     let clean = content(&server, &chat("", json!({"messages": messages})));
     assert_eq!(content(&server, &chat("", typed)), clean);
@@ -114,6 +115,14 @@ fn a_refusal_has_a_real_status_and_names_its_cause() {
         ("max_tokens", json!(99_999), "context_length_exceeded"),
         ("top_logprobs", json!(2), "`logprobs: true`"),
         ("logit_bias", json!({"288": 1}), "`logit_bias`, token id 288"),
+        ("logit_bias", json!([1.5]), "logit_bias"),
+        ("add_generation_prompt", json!(false), "`add_generation_prompt`"),
+        ("continue_final_message", json!(true), "`continue_final_message`"),
+        ("prompt_logprobs", json!(0), "`prompt_logprobs`"),
+        ("bad_words", json!(["a"]), "`bad_words`"),
+        ("include_stop_str_in_output", json!(true), "`include_stop_str_in_output`"),
+        ("skip_special_tokens", json!(false), "`skip_special_tokens`"),
+        ("max_new_tokens", json!(2), "`max_new_tokens`"),
         ("stop", json!(1), "stop: expected a string"),
     ] {
         let answer = server.post(CHAT, &chat("Hi", json!({name: value, "stream": true})));
@@ -140,4 +149,21 @@ fn the_cache_is_shared_only_within_a_key_and_a_salt() {
         let native = server.post("/generate", &generate(&prompt, json!({"details": true})));
         assert_eq!(native.ok()["details"]["cached_tokens"], expected);
     }
+}
+
+#[test]
+fn switches_must_agree_that_an_assistants_message_is_continued() {
+    let server = Server::tiny(&[]);
+    let call = chat("", json!({"messages": [{"role": "assistant", "content": "A"}]}));
+    for (name, fact) in [("add_generation_prompt", false), ("continue_final_message", true)] {
+        server.post(CHAT, &with(call.clone(), json!({name: fact}))).ok();
+        server.post(CHAT, &with(call.clone(), json!({name: !fact}))).assert_refused(422, name);
+    }
+}
+
+#[test]
+fn an_unknown_route_has_openais_shape() {
+    let answer = Server::tiny(&[]).post("/v1/embeddings", &json!({}));
+    answer.assert_refused(404, "POST /v1/embeddings");
+    assert_eq!(answer.json()["error"]["type"], "invalid_request_error");
 }

@@ -181,3 +181,25 @@ fn a_signal_ends_the_wait_for_a_model() {
     assert_eq!(process.wait().unwrap().code(), Some(0));
     assert!(head.contains("/a/b") && head.contains("Bearer hf_old"), "{head}");
 }
+
+#[test]
+fn the_working_directory_may_be_read_only() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut permissions = folder.path().metadata().unwrap().permissions();
+    permissions.set_readonly(true);
+    std::fs::set_permissions(&folder, permissions).unwrap();
+    let gguf = Tiny::new(Kind::Llama).path();
+    let server = Server::spawn(tokenloom().current_dir(&folder).arg("--model-gguf").arg(gguf));
+    server.post("/generate", &generate("Hi", json!({}))).ok();
+    // Root could have written all the same.
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_limit_past_the_trained_context_is_warned_of() {
+    let gguf = crate::engine::tiny_with(|metadata| metadata.set("llama.context_length", 64u32));
+    for (limit, warns) in [("64", false), ("65", true)] {
+        let log = Server::start(gguf.path(), &["--max-total-tokens", limit]).log();
+        assert_eq!(log.contains("that the model was trained on"), warns, "{log}");
+    }
+}

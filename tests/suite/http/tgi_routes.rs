@@ -92,3 +92,29 @@ fn the_page_of_the_api_needs_no_other_host() {
         assert!(page.contains(asset) && server.get(asset).status == 200);
     }
 }
+
+#[test]
+fn more_replies_than_are_ever_admitted_are_no_overload() {
+    let server = Server::tiny(&["--max-concurrent-requests", "2", "--max-best-of", "3"]);
+    let best_of = |n: usize| generate("a", json!({"best_of": n, "do_sample": true}));
+    server.post("/generate", &best_of(3)).assert_refused(422, "<= 2");
+    for (instances, cause) in [(vec![best_of(1); 3], "1 to 2"), (vec![best_of(2); 2], "`best_of`")]
+    {
+        server.post("/vertex", &json!({"instances": instances})).assert_refused(422, cause);
+    }
+}
+
+#[test]
+fn foreign_parameters_are_refused_unless_they_change_nothing() {
+    let server = Server::tiny(&[]);
+    for (name, value, harmless) in [
+        ("ignore_eos", json!(true), json!(false)),
+        ("min_tokens", json!(2), json!(0)),
+        ("guided_json", json!({"type": "object"}), json!(null)),
+        ("presence_penalty", json!(0.5), json!(0.0)),
+        ("logit_bias", json!({"65": 1}), json!({})),
+    ] {
+        server.post("/generate", &generate("a", json!({name: value}))).assert_refused(422, name);
+        server.post("/generate", &generate("a", json!({name: harmless}))).ok();
+    }
+}

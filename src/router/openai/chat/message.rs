@@ -18,8 +18,9 @@ pub struct Message<'a> {
     content: Option<&'a str>,
     #[serde(flatten)]
     reasoning: Option<Reasoning<'a>>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    tool_calls: Vec<Call<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    /// `Some(None)` is the `null` that TGI's client needs.
+    tool_calls: Option<Option<Vec<Call<'a>>>>,
 }
 
 /// Clients know it by one name or the other.
@@ -54,6 +55,7 @@ impl<'a> Said<'a> {
     pub fn new(Piece { parts, chunk, .. }: Piece<'a>) -> Said<'a> {
         let role = chunk.is_none_or(|chunk| chunk.names_role).then_some("assistant");
         let mut message = Message { role, ..Message::default() };
+        let (mut calls, is_for_tgi) = (Vec::new(), chunk.is_some_and(|chunk| chunk.is_for_tgi));
         for Part { section, text } in parts {
             match section {
                 Section::Reasoning => {
@@ -63,8 +65,8 @@ impl<'a> Said<'a> {
                 Section::Answer => message.content = Some(text),
                 Section::Call { index, id, name } => {
                     let is_new = chunk.is_none_or(|chunk| *index >= chunk.named_calls);
-                    let has_id = is_new || chunk.is_some_and(|chunk| chunk.repeats_ids);
-                    message.tool_calls.push(Call {
+                    let has_id = is_new || is_for_tgi;
+                    calls.push(Call {
                         index: chunk.map(|_| *index),
                         identity: has_id.then_some(Identity { id, r#type: "function" }),
                         function: Function { name: is_new.then_some(name), arguments: text },
@@ -72,8 +74,11 @@ impl<'a> Said<'a> {
                 }
             }
         }
-        if message.tool_calls.is_empty() {
+        if calls.is_empty() {
             message.content.get_or_insert("");
+            message.tool_calls = is_for_tgi.then_some(None);
+        } else {
+            message.tool_calls = Some(Some(calls));
         }
         if chunk.is_some() { Said::Delta(message) } else { Said::Message(message) }
     }

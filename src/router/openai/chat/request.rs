@@ -2,7 +2,7 @@
 
 use crate::engine::{Call, Chat, Message};
 use crate::router::body::{self, Unsupported};
-use crate::router::conversation::{Content, Effort, Function, texts};
+use crate::router::conversation::{Content, Effort, Function, check_ending, texts};
 use crate::router::failure::Failure;
 use crate::router::openai::tools;
 use serde::Deserialize;
@@ -74,6 +74,7 @@ pub fn conversation(json: &Value) -> Result<Chat, Failure> {
     if let Some(effort) = call.reasoning_effort {
         effort.apply(&mut chat);
     }
+    check_ending(json, &chat)?;
     Ok(chat)
 }
 

@@ -54,6 +54,7 @@ impl Endpoint for Completions {
     const ID_PREFIX: &str = "cmpl";
     const WHOLE: &str = "text_completion";
     const CHUNK: &str = Self::WHOLE;
+    const STREAMS_USAGE: bool = true;
 
     fn read(json: &Value) -> Result<(Vec<Prompt>, Logprobs), Failure> {
         body::refuse(json, UNSUPPORTED)?;

@@ -2,7 +2,7 @@
 
 use crate::engine::{Call, Chat, GenerateRequest, Message, Prompt};
 use crate::router::body::{self, Unsupported};
-use crate::router::conversation::{Content, Effort, Function, Items, texts};
+use crate::router::conversation::{Content, Effort, Function, Items, check_ending, texts};
 use crate::router::failure::Failure;
 use crate::router::grammar::Format;
 use crate::router::openai::tools;
@@ -102,6 +102,7 @@ pub fn read(json: &Value, request: &mut GenerateRequest) -> Result<(), Failure> 
         add(&mut chat, item).map_err(missing)?;
     }
 
+    check_ending(json, &chat)?;
     request.prompt = Prompt::Chat(chat);
     request.max_new_tokens = max_output_tokens.map(NonZeroUsize::get).or(request.max_new_tokens);
     if let Some(format) = text.and_then(|text| text.format) {
