@@ -115,24 +115,34 @@ impl Tile {
             // Two blocks at a time, so that the compiler knows which nibble each is in.
             for pair in 0..blocks.div_ceil(2) {
                 unroll!(odd in [0, 1] => if odd < blocks {
-                let block = 2 * pair + odd;
-                               let share = lines.len().div_ceil(blocks);
-                               s.prefetch_lines(lines.as_ptr().wrapping_add(block * share + PREFETCH), share, Fetch::Soon);
-                               let input = &input[block * tokens..][..tokens];
-                               let sums = if blocks == 1 { &mut *totals } else { &mut *partials };
-                               if S::REGISTERS >= 32 {
-                                   Weights::<S, 2>::unpack::<F>(s, lines, block, 0).apply::<F>(input, sums);
-                               } else {
-                                   for vector in 0..2 {
-                                       Weights::<S, 1>::unpack::<F>(s, lines, block, vector)
-                                           .apply::<F>(input, sums);
-                                   }
-                               }
-                           });
+                    let (block, share) = (2 * pair + odd, lines.len().div_ceil(blocks));
+                    let ahead = lines.as_ptr().wrapping_add(block * share + PREFETCH);
+                    s.prefetch_lines(ahead, share, Fetch::Soon);
+                    let sums = if blocks == 1 { &mut *totals } else { &mut *partials };
+                    multiply_block::<S, F>(s, lines, block, &input[block * tokens..][..tokens], sums);
+                });
             }
             if blocks > 1 {
                 close_span::<S, F>(s, lines, input, partials, totals);
             }
+        }
+    }
+}
+
+/// Adds to `sums` the products of each token's `input` with one block of a span's `lines`.
+#[inline(always)]
+fn multiply_block<S: Simd, F: Unpack>(
+    s: S,
+    lines: &[Line],
+    block: usize,
+    input: &[Block],
+    sums: &mut [Sums],
+) {
+    if S::REGISTERS >= 32 {
+        Weights::<S, 2>::unpack::<F>(s, lines, block, 0).apply::<F>(input, sums);
+    } else {
+        for vector in 0..2 {
+            Weights::<S, 1>::unpack::<F>(s, lines, block, vector).apply::<F>(input, sums);
         }
     }
 }
@@ -164,11 +174,15 @@ impl<S: Simd, const V: usize> Weights<S, V> {
     /// Adds each token's product with these weights to its sums.
     #[inline(always)]
     fn apply<F: Unpack>(&self, input: &[Block], sums: &mut [Sums]) {
-        // Four tokens give eight independent chains, which is what hides their latency.
-        let (fours, rest) = input.as_chunks::<4>();
-        let (four_sums, rest_sums) = sums.as_chunks_mut::<4>();
-        for (input, sums) in fours.iter().zip(four_sums) {
-            self.apply_to::<F, 4>(input, sums);
+        // Enough independent chains of dot products to hide their latency, yet fit the registers.
+        let step = if S::REGISTERS >= 32 { 4 / F::GROUPS } else { 2 };
+        let (whole, rest) = input.split_at(input.len() - input.len() % step);
+        let (whole_sums, rest_sums) = sums.split_at_mut(whole.len());
+        for (input, sums) in whole.chunks_exact(step).zip(whole_sums.chunks_exact_mut(step)) {
+            match step {
+                4 => self.apply_to::<F, 4>(input, sums),
+                _ => self.apply_to::<F, 2>(input, sums),
+            }
         }
         match (rest, rest_sums) {
             ([_, _, _], sums @ [_, _, _]) => self.apply_to::<F, 3>(rest, sums),
@@ -181,28 +195,32 @@ impl<S: Simd, const V: usize> Weights<S, V> {
     #[inline(always)]
     fn apply_to<F: Unpack, const T: usize>(&self, input: &[Block], sums: &mut [Sums]) {
         let s = self.s;
+        let mut dots = [[[s.splat_int(0); V]; T]; 2];
         unroll!(group in [0, 1] => if group < F::GROUPS {
             let words = group * WORDS / F::GROUPS..(group + 1) * WORDS / F::GROUPS;
-            let mut dots = [[s.splat_int(0); V]; T];
             let mut quants: [&[i32]; T] = [&[]; T];
             for t in 0..T {
                 quants[t] = &input[t].words[words.clone()];
                 if F::ZERO == Zero::Middle {
-                    dots[t] = [s.splat_int(input[t].biases[group]); V];
+                    dots[group][t] = [s.splat_int(input[t].biases[group]); V];
                 }
             }
-            s.dot_bytes(&mut dots, &self.words[words], quants, F::BITS);
-            for t in 0..T {
-                for v in 0..V {
+            s.dot_bytes(&mut dots[group], &self.words[words], quants, F::BITS);
+        });
+        for t in 0..T {
+            for v in 0..V {
+                let place = &mut sums[t].0[self.first + v];
+                let mut sum = s.load(place);
+                for group in 0..F::GROUPS {
                     let scale = match F::LAYOUT.span {
                         Span::Block => s.mul(self.scales[group][v], s.splat(input[t].scale)),
                         Span::Super => self.scales[group][v],
                     };
-                    let sum = &mut sums[t].0[self.first + v];
-                    s.store(s.mul_add(s.convert(dots[t][v]), scale, s.load(sum)), sum);
+                    sum = s.mul_add(s.convert(dots[group][t][v]), scale, sum);
                 }
+                s.store(sum, place);
             }
-        });
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! AVX2 with FMA and F16C: a vector is a pair of registers.
 
-use super::{Fetch, LANES, Simd};
+use super::{Fetch, LANES, Simd, unroll};
 use half::f16;
 use std::arch::x86_64::*;
 
@@ -134,51 +134,47 @@ impl Simd for Avx2 {
         bits: usize,
     ) {
         // `vpmaddubsw` saturates on whole bytes, so those are multiplied a nibble at a time.
-        if bits == 8 {
-            self.dot_bit_field(sums, weights, inputs, Some(0), 4);
-            self.dot_bit_field(sums, weights, inputs, Some(4), 4);
-        } else {
-            self.dot_bit_field(sums, weights, inputs, None, bits);
-        }
+        let (parts, part_bits) = if bits == 8 { (2, 4) } else { (1, bits) };
+        // So many products fit a 16-bit sum.
+        let run = 1 << (7 - part_bits);
+        let mut shorts = [[[self.splat_int(0); V]; T]; 2];
+        unroll!(i in [0, 1, 2, 3, 4, 5, 6, 7] => if i < weights.len() {
+            unroll!(part in [0, 1] => if part < parts {
+                for v in 0..V {
+                    let mut w = weights[i][v];
+                    if parts == 2 {
+                        w = self.and(self.shift_right(w, 4 * part), self.splat_int(0x0F0F_0F0F));
+                    }
+                    for t in 0..T {
+                        let sum = &mut shorts[part][t][v];
+                        *sum = self.add_products(*sum, w, self.splat_int(inputs[t][i]));
+                        if (i + 1).is_multiple_of(run) || i + 1 == weights.len() {
+                            let place = self.splat_int(0x0001_0001 << (4 * part));
+                            sums[t][v] = self.dot_shorts(sums[t][v], *sum, place);
+                            *sum = self.splat_int(0);
+                        }
+                    }
+                }
+            });
+        });
     }
 }
 
 impl Avx2 {
-    /// [`Simd::dot_bytes`] for weights of up to 7 bits, or for the nibble at `shift` in each.
-    #[inline(always)]
-    fn dot_bit_field<const V: usize, const T: usize>(
-        self,
-        sums: &mut [[Ints; V]; T],
-        weights: &[[Ints; V]],
-        inputs: [&[i32]; T],
-        shift: Option<usize>,
-        bits: usize,
-    ) {
-        // So many products fit a 16-bit sum.
-        let run = 1 << (7 - bits);
-        let place = self.splat_int(0x0001_0001 << shift.unwrap_or(0));
-        for first in (0..weights.len()).step_by(run) {
-            let mut shorts = [[self.splat_int(0); V]; T];
-            for i in first..weights.len().min(first + run) {
-                for v in 0..V {
-                    let mut w = weights[i][v];
-                    if let Some(shift) = shift {
-                        w = self.and(self.shift_right(w, shift), self.splat_int(0x0F0F_0F0F));
-                    }
-                    for t in 0..T {
-                        let (x, sum) = (self.splat_int(inputs[t][i]), shorts[t][v]);
-                        // SAFETY: `self` exists only on a CPU with AVX2.
-                        shorts[t][v] = unsafe {
-                            halves!(h => _mm256_add_epi16(sum[h], _mm256_maddubs_epi16(w[h], x[h])))
-                        };
-                    }
-                }
-            }
-            for t in 0..T {
-                for v in 0..V {
-                    sums[t][v] = self.dot_shorts(sums[t][v], shorts[t][v], place);
-                }
-            }
-        }
+    intrinsics! {
+        fn add_products(sum: Ints, unsigned: Ints, signed: Ints) -> Ints =
+            halves!(h => in_place(_mm256_add_epi16(sum[h], _mm256_maddubs_epi16(unsigned[h], signed[h]))));
     }
+}
+
+/// Keeps a sum in its place in the code. Left to itself, the compiler regroups the additions into
+/// trees, which need more registers than there are.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_place(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags))
+    };
+    sum
 }
