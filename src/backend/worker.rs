@@ -6,7 +6,7 @@ use super::telemetry::{self, Load, Step};
 use super::{Batching, StartError};
 use crate::llama::{Context, ContextOptions, Model, Row};
 use crate::model::fit::Fit;
-use crate::schedule::{Capacity, Chunk, Memory, Scheduler, Slot, common_prefix};
+use crate::schedule::{Capacity, Chunk, Memory, Plan, Scheduler, Slot};
 use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
@@ -127,17 +127,16 @@ impl Worker {
     fn step(&mut self) {
         let began = Instant::now();
         self.scheduler.retain(&mut self.context, Job::is_wanted);
-        let running = self.scheduler.running();
         if let Some(drafter) = &mut self.drafter {
             drafter.propose(&mut self.scheduler);
         }
-        let chunks = self.scheduler.plan(&mut self.context);
+        let Plan { chunks, adapter, admitted } = self.scheduler.plan(&mut self.context);
         self.report_load();
         if !chunks.is_empty() {
-            self.context.use_adapter(self.scheduler.adapter());
+            self.context.use_adapter(adapter);
             let has_prompt = chunks.iter().any(|c| !self.scheduler.sequence(c.slot).is_streaming());
             let mut step = Step::planned(began, has_prompt);
-            step.admitted(self.scheduler.running().saturating_sub(running), running);
+            step.admitted(admitted, self.scheduler.running() - admitted);
             self.compute(&chunks, &mut step);
             step.end();
         }
@@ -205,12 +204,12 @@ impl Worker {
             let logits = self.context.logits(row(sequence.tokens.len() - 1));
             ending = sequence.job.advance(logits, &mut sequence.tokens, self.model.vocab());
         }
-        if !sequence.draft.is_empty() {
-            let accepted = common_prefix(&sequence.draft, &sequence.tokens[known..]);
-            telemetry::count_drafts(sequence.draft.len(), accepted);
-        }
 
-        self.scheduler.commit(chunk, &mut self.context);
+        let drafted = sequence.draft.len();
+        let accepted = self.scheduler.commit(chunk, &mut self.context);
+        if drafted > 0 {
+            telemetry::count_drafts(drafted, accepted);
+        }
         if let Some(ending) = ending {
             let sequence = self.scheduler.finish(chunk.slot, &mut self.context);
             self.report_load();

@@ -92,6 +92,15 @@ pub struct Chunk {
     pub first_output: usize,
 }
 
+/// One step.
+pub struct Plan {
+    /// Empty only if there are no sequences.
+    pub chunks: Vec<Chunk>,
+    pub adapter: Option<usize>,
+    /// How many sequences start to run with it.
+    pub admitted: usize,
+}
+
 struct Running<J> {
     slot: Slot,
     sequence: Sequence<J>,
@@ -136,11 +145,10 @@ impl<J> Scheduler<J> {
 
     /// The sequences that lack only the next token, and so could check a draft.
     pub fn draftable(&mut self) -> impl Iterator<Item = (Slot, &mut Sequence<J>)> {
-        let (pool, rewinds) = (&self.pool, self.capacity.rewinds);
         self.running
             .iter_mut()
             .map(|running| (running.slot, &mut running.sequence))
-            .filter(move |(slot, s)| rewinds && pool.tokens(*slot).len() + 1 == s.tokens.len())
+            .filter(|(slot, s)| self.pool.tokens(*slot).len() + 1 == s.tokens.len())
     }
 
     /// Tokens that running sequences hold and have not computed.
@@ -156,9 +164,10 @@ impl<J> Scheduler<J> {
         }
     }
 
-    /// Decides the next step, and makes room for it. Is empty only if there are no sequences.
-    pub fn plan(&mut self, memory: &mut impl Memory) -> Vec<Chunk> {
+    /// Decides the next step, and makes room for it.
+    pub fn plan(&mut self, memory: &mut impl Memory) -> Plan {
         self.grow_running(memory);
+        let kept = self.running.len();
         self.admit(memory);
         self.pass_turn();
         let counts = self.share_budget();
@@ -176,12 +185,7 @@ impl<J> Scheduler<J> {
                 chunks.push(Chunk { slot: *slot, positions, first_output: sequence.first_output });
             }
         }
-        chunks
-    }
-
-    /// The adapter of the step that was last planned.
-    pub fn adapter(&self) -> Option<usize> {
-        self.turn.0
+        Plan { chunks, adapter: self.turn.0, admitted: self.running.len() - kept }
     }
 
     /// The running sequence in a slot.
@@ -191,7 +195,8 @@ impl<J> Scheduler<J> {
     }
 
     /// Records that `chunk` was computed, once the tokens that it gave are in its sequence.
-    pub fn commit(&mut self, chunk: &Chunk, memory: &mut impl Memory) {
+    /// Returns how many tokens of its draft were right.
+    pub fn commit(&mut self, chunk: &Chunk, memory: &mut impl Memory) -> usize {
         let index = self.index(chunk.slot);
         let sequence = &mut self.running[index].sequence;
         let draft = std::mem::take(&mut sequence.draft);
@@ -208,6 +213,7 @@ impl<J> Scheduler<J> {
         if !self.capacity.rewinds && !sequence.is_streaming() && end == sequence.reusable().len() {
             self.pool.snapshot(chunk.slot, memory);
         }
+        accepted
     }
 
     /// Ends a sequence. What it has computed stays in the cache.
@@ -326,7 +332,7 @@ impl<J> Scheduler<J> {
     /// What a sequence could compute in this step.
     fn next_stretch(&self, Running { slot, sequence, .. }: &Running<J>) -> usize {
         let (computed, cached_part) = (self.pool.tokens(*slot).len(), sequence.reusable().len());
-        if sequence.adapter != self.adapter() {
+        if sequence.adapter != self.turn.0 {
             0
         } else if !self.capacity.rewinds && !sequence.is_streaming() && computed < cached_part {
             // A running state pauses where it is to be cached.

@@ -88,10 +88,9 @@ impl World {
     }
 
     fn step(&mut self) -> Vec<Chunk> {
-        let chunks = self.scheduler.plan(&mut self.cells);
+        let Plan { chunks, adapter, .. } = self.scheduler.plan(&mut self.cells);
         assert_eq!(chunks.is_empty(), self.scheduler.waiting() + self.scheduler.running() == 0);
         assert!(chunks.iter().map(|c| c.positions.len()).sum::<usize>() <= self.capacity.rows);
-        let adapter = self.scheduler.adapter();
 
         for Chunk { slot, positions, .. } in &chunks {
             let (sequence, cells) = (self.scheduler.sequence(*slot), &mut self.cells.slots[*slot]);
@@ -173,7 +172,7 @@ fn no_request_and_no_cell_is_ever_lost() {
                 cancelled.extend(Some(id).filter(|&id| id < world.added));
                 world.scheduler.retain(&mut world.cells, |job| job.id != id);
             }
-            for (_, sequence) in world.scheduler.draftable() {
+            for (_, sequence) in world.scheduler.draftable().filter(|_| world.capacity.rewinds) {
                 let left = sequence.job.expected.len() - sequence.tokens.len();
                 let length = random.random_range(0..left.min(6));
                 sequence.draft = (0..length).map(|_| random.random_range(0..3)).collect();
