@@ -9,12 +9,12 @@ pub struct Args {
     /// A hub repository or a folder
     #[arg(value_name = "REPO_OR_FOLDER")]
     model_id: String,
-    /// The file to write
+    /// The file to write; an image projector goes beside it, as mmproj-OUT.gguf
     #[arg(value_name = "OUT.gguf")]
     out: PathBuf,
-    /// One of llama.cpp's types, such as q8_0, q4_0, q4_k_m or f16
-    #[arg(long, value_name = "TYPE", default_value_t)]
-    quantize: Quantization,
+    /// One of llama.cpp's types, such as q8_0, q4_0, q4_k_m or f16 [default: q8_0, and f16 for BERT]
+    #[arg(long, value_name = "TYPE")]
+    quantize: Option<Quantization>,
     /// A branch, tag or commit of the repository
     #[arg(long)]
     revision: Option<String>,

@@ -56,6 +56,11 @@ pub struct Quantization {
 pub struct UnknownQuantization(String);
 
 impl Quantization {
+    pub const F16: Quantization =
+        Quantization { name: "f16", file_type: sys::LLAMA_FTYPE_MOSTLY_F16 };
+    pub const Q8_0: Quantization =
+        Quantization { name: "q8_0", file_type: sys::LLAMA_FTYPE_MOSTLY_Q8_0 };
+
     /// Every type, roughly from the most precise to the least.
     pub fn all() -> impl Iterator<Item = Quantization> {
         FILE_TYPES.iter().map(|&(name, file_type)| Quantization { name, file_type })
@@ -69,6 +74,11 @@ impl Quantization {
     pub fn needs_no_calibration(self) -> bool {
         let calibrated = ["iq1", "iq2", "iq3_x", "q2_k_s", "nvfp4"];
         !calibrated.iter().any(|start| self.name.starts_with(start))
+    }
+
+    /// Whether image projectors are made in this type. Coarser ones spoil what they see.
+    pub fn suits_a_projector(self) -> bool {
+        ["f32", "f16", "bf16", "q8_0"].contains(&self.name)
     }
 
     /// Rewrites an unquantized GGUF file in this type. The error is llama.cpp's own explanation.
@@ -86,12 +96,6 @@ impl Quantization {
             let status = unsafe { sys::llama_model_quantize(from.as_ptr(), to.as_ptr(), &params) };
             (status == 0).then_some(())
         })
-    }
-}
-
-impl Default for Quantization {
-    fn default() -> Self {
-        Quantization { name: "q8_0", file_type: sys::LLAMA_FTYPE_MOSTLY_Q8_0 }
     }
 }
 

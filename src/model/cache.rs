@@ -11,21 +11,22 @@ use std::path::{Path, PathBuf};
 /// Raise this when the converter's output changes, so that older conversions are not served.
 const CONVERTER_VERSION: u32 = 1;
 
-/// The cached conversion of a repository. If there is none, `convert` is told where to put it.
+/// The cached file `file_name` of a repository. If there is none, `convert` is told where to put it.
 pub(super) fn converted(
     repository: &Repository,
     quantization: Quantization,
+    file_name: &str,
     convert: impl FnOnce(&Path) -> Result<(), Error>,
 ) -> Result<PathBuf, Error> {
     let name = Path::new(&repository.name).file_name().unwrap_or("model".as_ref()).display();
     let key = fingerprint(repository)?;
     let entry = root().join(format!("{name}-{}-{quantization}", &key.to_hex()[..16]));
-    let gguf = entry.join("model.gguf");
+    let gguf = entry.join(file_name);
     // Without the lock first, so that a warm cache may be read-only.
-    if file::check(&gguf).is_err() {
+    if file::read_header(&gguf).is_err() {
         let advise = |error| format!("{error}; TOKENLOOM_CACHE sets the folder for conversions");
         let _lock = lock(&entry.join("lock")).map_err(advise).at(&entry)?;
-        if file::check(&gguf).is_err() {
+        if file::read_header(&gguf).is_err() {
             remove_scratch_folders(&entry).at(&entry)?;
             convert(&gguf)?;
         }

@@ -54,7 +54,7 @@ fn split(name: &str) -> Option<(&str, u16)> {
     parse(number).and(Some((stem, parse(count)?)))
 }
 
-fn read_header(path: &Path) -> Result<Header, String> {
+pub(super) fn read_header(path: &Path) -> Result<Header, String> {
     let facts = fs::metadata(path).map_err(|error| error.to_string())?;
     if facts.is_dir() {
         return Err("it is a folder; pass a folder as --model-id".into());

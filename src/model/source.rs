@@ -1,8 +1,11 @@
 //! From what the operator names to a checked GGUF file.
 
+use super::convert::Conversion;
+use super::error::At;
 use super::repository::Repository;
-use super::{Error, Quantization, cache, check_tokenizer, choose, convert, file, read_tokenizer};
+use super::{Error, Quantization, cache, check_tokenizer, choose, file, read_tokenizer};
 use crate::llama::Model;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::thread;
 use tokio::sync::oneshot;
@@ -18,8 +21,9 @@ pub struct Source {
     pub model_id: Option<String>,
     /// A branch, tag or commit of a hub repository.
     pub revision: Option<String>,
-    /// The type to convert to, and to prefer among GGUF files, unless `model_id` names one.
-    pub quantize: Quantization,
+    /// The type to convert to, or to pick among GGUF files, unless `model_id` names one. `None`
+    /// leaves the choice to the architecture and to what there is.
+    pub quantize: Option<Quantization>,
     /// Lets `convert_hf_to_gguf.py` run on a repository that brings or names code.
     pub trust_remote_code: bool,
 }
@@ -29,6 +33,8 @@ pub struct Source {
 pub struct Located {
     /// Checked, and the first part of a split file.
     pub gguf: PathBuf,
+    /// The image projector that the folder or repository has for the model.
+    pub projector: Option<PathBuf>,
     pub name: String,
     /// The commit of the hub repository that the weights are from.
     pub sha: Option<String>,
@@ -48,13 +54,19 @@ impl Source {
         .await
     }
 
-    /// Converts the safetensors of `model_id` into `out`, which appears whole or not at all.
+    /// Converts the safetensors of `model_id` into `out`, and any image projector into a file beside
+    /// it, with `mmproj-` before the name. Each appears whole or not at all.
     pub async fn convert(&self, out: &Path) -> Result<(), Error> {
         let out = out.to_owned();
         self.in_background(move |source| {
             let (repository, tag) = source.open()?;
-            let quantization = source.conversion_type(&repository, tag)?;
-            convert::convert(&repository, quantization, source.trust_remote_code, &out)?;
+            let (model, projector) = source.conversions(&repository, tag)?;
+            model.write(source.trust_remote_code, &out)?;
+            if let Some(projector) = projector {
+                let mut name = OsString::from("mmproj-");
+                name.extend(out.file_name());
+                projector.write(source.trust_remote_code, &out.with_file_name(name))?;
+            }
             repository.remember();
             Ok(())
         })
@@ -73,12 +85,19 @@ impl Source {
 
     fn locate_file(&self, gguf: &Path) -> Result<Located, Error> {
         let gguf = file::check(gguf)?;
-        if self.quantize != Quantization::default() {
-            warn!("--quantize {} has no effect on --model-gguf", self.quantize);
+        if let Some(quantization) = self.quantize {
+            warn!("--quantize {quantization} has no effect on --model-gguf");
         }
         let file_name = gguf.file_name().unwrap_or_default().to_string_lossy();
         let name = self.model_id.clone().unwrap_or_else(|| file::stem(&file_name).to_owned());
-        let alone = Located { gguf, name, sha: None, tokenizer_json: None, chat_template: None };
+        let alone = Located {
+            gguf,
+            projector: None,
+            name,
+            sha: None,
+            tokenizer_json: None,
+            chat_template: None,
+        };
         if self.model_id.is_none() {
             if self.revision.is_some() {
                 warn!("--revision has no effect without --model-id");
@@ -98,27 +117,25 @@ impl Source {
 
     fn locate_repository(&self) -> Result<Located, Error> {
         let (repository, tag) = self.open()?;
-        // The default type is a preference, and any other a demand.
-        let demanded =
-            (self.quantize != Quantization::default()).then(|| self.quantize.to_string());
+        let demanded = self.quantize.map(|quantization| quantization.to_string());
         let wanted = tag.or(demanded.as_deref());
         let chosen = choose::gguf(&repository.files, wanted, repository.has_safetensors());
-        let gguf = match chosen.map_err(|cause| repository.error(cause))? {
+        let (gguf, projector) = match chosen.map_err(|cause| repository.error(cause))? {
             Some(name) => {
-                info!("using {name} of {}", repository.name);
-                for part in file::parts(name) {
-                    repository.fetch(&part)?;
-                }
-                file::check(&repository.folder.join(name))?
+                (fetch_model(&repository, name)?, fetch_projector(&repository, name, wanted)?)
             }
             None => {
-                let quantization = self.conversion_type(&repository, tag)?;
-                cache::converted(&repository, quantization, |out| {
-                    convert::convert(&repository, quantization, self.trust_remote_code, out)
-                })?
+                let cached = |conversion: Conversion, file_name| {
+                    cache::converted(&repository, conversion.quantization, file_name, |out| {
+                        conversion.write(self.trust_remote_code, out)
+                    })
+                };
+                let (model, projector) = self.conversions(&repository, tag)?;
+                let model = cached(model, "model.gguf")?;
+                (model, projector.map(|projector| cached(projector, "mmproj.gguf")).transpose()?)
             }
         };
-        let mut located = self.accompany(gguf, &repository)?;
+        let mut located = Located { projector, ..self.accompany(gguf, &repository)? };
         // Nobody asked for this tokenizer, so it must not keep the model from being served.
         if let Some(json) = &located.tokenizer_json
             && let Err(cause) = check_pair(json, &located.gguf)
@@ -133,6 +150,7 @@ impl Source {
     fn accompany(&self, gguf: PathBuf, repository: &Repository) -> Result<Located, Error> {
         let located = Located {
             gguf,
+            projector: None,
             name: self.model_id.clone().unwrap_or_default(),
             sha: repository.sha.clone(),
             tokenizer_json: repository.fetch_if_there("tokenizer.json")?,
@@ -154,9 +172,39 @@ impl Source {
         Ok((Repository::open(name, self.revision.as_deref())?, tag))
     }
 
-    fn conversion_type(&self, from: &Repository, tag: Option<&str>) -> Result<Quantization, Error> {
-        tag.map_or(Ok(self.quantize), str::parse).map_err(|cause| from.refusal(cause))
+    fn conversions<'a>(
+        &self,
+        from: &'a Repository,
+        tag: Option<&str>,
+    ) -> Result<(Conversion<'a>, Option<Conversion<'a>>), Error> {
+        let tagged = tag.map(str::parse).transpose().map_err(|cause| from.refusal(cause))?;
+        Conversion::of(from, tagged.or(self.quantize))
     }
+}
+
+fn fetch_model(repository: &Repository, name: &str) -> Result<PathBuf, Error> {
+    info!("using {name} of {}", repository.name);
+    for part in file::parts(name) {
+        repository.fetch(&part)?;
+    }
+    file::check(&repository.folder.join(name))
+}
+
+fn fetch_projector(
+    repository: &Repository,
+    model: &str,
+    wanted: Option<&str>,
+) -> Result<Option<PathBuf>, Error> {
+    let Some(name) = choose::projector(&repository.files, model, wanted) else {
+        if let Some(other) = repository.files.iter().find(|name| choose::is_projector(name)) {
+            info!("leaving out {other}, which is named for another model; see --mmproj");
+        }
+        return Ok(None);
+    };
+    info!("using {name} for images");
+    let path = repository.fetch(name)?;
+    file::read_header(&path).at(&path)?;
+    Ok(Some(path))
 }
 
 fn check_pair(tokenizer_json: &Path, gguf: &Path) -> tokenizers::Result<()> {

@@ -33,9 +33,9 @@ pub struct Args {
     /// A branch, tag or commit of the repository
     #[arg(long, env = either(&["HF_MODEL_REVISION", "REVISION"]))]
     revision: Option<String>,
-    /// The GGUF type to pick or to convert to, such as q4_k_m
-    #[arg(long, env = either(&["HF_MODEL_QUANTIZE", "QUANTIZE"]), value_name = "TYPE", default_value_t)]
-    quantize: Quantization,
+    /// The GGUF type to pick or to convert to, such as q4_k_m [default: q8_0, and f16 for BERT]
+    #[arg(long, env = either(&["HF_MODEL_QUANTIZE", "QUANTIZE"]), value_name = "TYPE")]
+    quantize: Option<Quantization>,
     /// Let convert_hf_to_gguf.py run code that the repository brings or names
     #[arg(long, env = either(&["HF_MODEL_TRUST_REMOTE_CODE", "TRUST_REMOTE_CODE"]))]
     #[arg(value_parser = BoolishValueParser::new())]

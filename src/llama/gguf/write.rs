@@ -29,7 +29,7 @@ macro_rules! numbers {
     )*};
 }
 numbers!(u16: GGUF_TYPE_UINT16, u32: GGUF_TYPE_UINT32, u64: GGUF_TYPE_UINT64);
-numbers!(i32: GGUF_TYPE_INT32, f32: GGUF_TYPE_FLOAT32);
+numbers!(u8: GGUF_TYPE_UINT8, i32: GGUF_TYPE_INT32, f32: GGUF_TYPE_FLOAT32);
 
 impl Value for bool {
     const TYPE: sys::gguf_type = sys::GGUF_TYPE_BOOL;

@@ -1,13 +1,12 @@
 //! The Llama family: its settings, and the table of its tensors.
 
+use super::plan::{Plan, Refusal, check_activation, check_layers, parse};
+use super::rope;
 use super::weights::Rule;
-use super::{Plan, rope};
+use crate::model::repository::Repository;
 use serde::Deserialize;
 use serde_json::Value;
 use std::num::NonZeroU32;
-
-/// llama.cpp's `LLAMA_MAX_LAYERS`, above which it aborts.
-const MAX_LAYERS: u32 = 512;
 
 #[derive(Deserialize)]
 struct Config {
@@ -26,49 +25,51 @@ struct Config {
     tie_word_embeddings: bool,
 }
 
-pub(super) fn plan(json: &Value) -> Result<Plan, String> {
-    let config = Config::deserialize(json).map_err(|error| format!("config.json: {error}"))?;
-    if let Some(activation) = config.hidden_act.filter(|name| name != "silu") {
-        return Err(format!("the activation `{activation}` is unknown"));
-    }
+pub(super) fn plan(_: &Repository, json: &Value) -> Result<Plan, Refusal> {
+    decoder(json, "model")
+}
+
+/// A Llama whose tensors, but for the output matrix, are in the module `root`.
+pub(super) fn decoder(json: &Value, root: &str) -> Result<Plan, Refusal> {
+    let config: Config = parse(json)?;
     let (vocabulary, width) = (config.vocab_size.get(), config.hidden_size.get());
     let (layers, inner) = (config.num_hidden_layers.get(), config.intermediate_size.get());
     let heads = config.num_attention_heads.get();
     let kv_heads = config.num_key_value_heads.map_or(heads, u32::from);
     let head = config.head_dim.map_or(width / heads, u32::from);
-    if layers > MAX_LAYERS || heads % kv_heads != 0 || head == 0 || head % 2 != 0 {
-        return Err(format!(
-            "llama.cpp cannot run {layers} layers with {heads} heads of size {head} over \
-             {kv_heads} KV heads"
-        ));
+    check_activation(config.hidden_act.as_deref(), &["silu"])?;
+    check_layers(layers)?;
+    if !heads.is_multiple_of(kv_heads) || head == 0 || !head.is_multiple_of(2) {
+        let heads = format!("{heads} heads of size {head} over {kv_heads} KV heads");
+        return Err(format!("llama.cpp cannot run {heads}").into());
     }
     // llama.cpp's Llama has no sliding window, so it is exact only within one.
     let trained = config.max_position_embeddings;
     let context = config.sliding_window.map_or(trained, |window| window.min(trained));
 
-    let mut plan = Plan { vocabulary_size: vocabulary as usize, ..Plan::default() };
-    plan.metadata.set("general.architecture", "llama");
+    let mut plan = Plan::new(
+        "llama",
+        &[
+            ("vocab_size", vocabulary),
+            ("context_length", context.get()),
+            ("embedding_length", width),
+            ("feed_forward_length", inner),
+            ("block_count", layers),
+            ("attention.head_count", heads),
+            ("attention.head_count_kv", kv_heads),
+            ("attention.key_length", head),
+            ("attention.value_length", head),
+            ("rope.dimension_count", head),
+        ],
+    );
+    plan.vocabulary_size = Some(vocabulary as usize);
     plan.metadata.set("llama.attention.layer_norm_rms_epsilon", config.rms_norm_eps);
-    for (key, value) in [
-        ("vocab_size", vocabulary),
-        ("context_length", context.get()),
-        ("embedding_length", width),
-        ("feed_forward_length", inner),
-        ("block_count", layers),
-        ("attention.head_count", heads),
-        ("attention.head_count_kv", kv_heads),
-        ("attention.key_length", head),
-        ("attention.value_length", head),
-        ("rope.dimension_count", head),
-    ] {
-        plan.metadata.set(format!("llama.{key}"), value);
-    }
     rope::describe(json, "llama", head, &mut plan)?;
 
     let [vocabulary, width, inner, head] = [vocabulary, width, inner, head].map(|n| n as usize);
     let (queries, keys) = (heads as usize * head, kv_heads as usize * head);
-    plan.rules.push(Rule::new("model.embed_tokens", "token_embd", &[vocabulary, width]));
-    plan.rules.push(Rule::new("model.norm", "output_norm", &[width]));
+    plan.rules.push(Rule::new(&format!("{root}.embed_tokens"), "token_embd", &[vocabulary, width]));
+    plan.rules.push(Rule::new(&format!("{root}.norm"), "output_norm", &[width]));
     plan.unused.push("rotary_emb.inv_freq");
     if config.tie_word_embeddings {
         plan.unused.push("lm_head.weight");
@@ -76,9 +77,7 @@ pub(super) fn plan(json: &Value) -> Result<Plan, String> {
         plan.rules.push(Rule::new("lm_head", "output", &[vocabulary, width]));
     }
     for layer in 0..layers {
-        let rule = |from, to, shape: &[usize]| {
-            Rule::new(&format!("model.layers.{layer}.{from}"), &format!("blk.{layer}.{to}"), shape)
-        };
+        let rule = Rule::within(format!("{root}.layers.{layer}"), format!("blk.{layer}"));
         plan.rules.extend([
             rule("input_layernorm", "attn_norm", &[width]),
             rule("self_attn.q_proj", "attn_q", &[queries, width]).rotary(head),

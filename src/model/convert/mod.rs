@@ -1,8 +1,12 @@
 //! From safetensors to GGUF: first without loss, then through llama.cpp's quantizer.
 
+mod bert;
+mod idefics;
 mod llama;
+mod plan;
 mod rope;
 mod script;
+mod t5;
 mod vocabulary;
 mod weights;
 
@@ -11,113 +15,154 @@ use super::progress::Progress;
 use super::repository::Repository;
 use super::{Quantization, TokenizerMismatch, check_tokenizer, read_tokenizer};
 use crate::llama::Model;
-use crate::llama::gguf::{self, Metadata, Tensor};
+use crate::llama::gguf::{self, Tensor};
+use plan::{Plan, Planner};
 use serde_json::Value;
 use std::fs::{self, File};
 use std::path::{self, Path};
 use tempfile::TempDir;
-use weights::{Rule, Weights};
+use weights::Weights;
 
-/// The architectures that need no Python, by their names in `config.json`.
-const ARCHITECTURES: &[(&str, Planner)] =
-    &[("LlamaForCausalLM", llama::plan), ("MistralForCausalLM", llama::plan)];
+/// The architectures that need no Python.
+const ARCHITECTURES: &[Architecture] = &[
+    Architecture::new("LlamaForCausalLM", llama::plan),
+    Architecture::new("MistralForCausalLM", llama::plan),
+    Architecture::new("T5ForConditionalGeneration", t5::plan),
+    Architecture::new("BertModel", bert::embedder).in_f16(),
+    Architecture::new("BertForSequenceClassification", bert::classifier).in_f16(),
+    Architecture::new("Idefics3ForConditionalGeneration", idefics::text).seeing(idefics::projector),
+];
 
-/// Reads a `config.json`, or says what it does not know in it.
-type Planner = fn(&Value) -> Result<Plan, String>;
+struct Architecture {
+    /// As in `config.json`.
+    name: &'static str,
+    model: Planner,
+    projector: Option<Planner>,
+    default_type: Quantization,
+}
 
-/// What an architecture puts into a GGUF file, beside the vocabulary.
-#[derive(Default)]
-struct Plan {
-    metadata: Metadata,
-    /// Rows of the embeddings, which may be more than the tokenizer has tokens.
-    vocabulary_size: usize,
-    rules: Vec<Rule>,
-    /// Tensors that follow from the settings.
-    computed: Vec<Tensor<'static>>,
-    /// How the names of tensors end that the model does not need.
-    unused: Vec<&'static str>,
+impl Architecture {
+    const fn new(name: &'static str, model: Planner) -> Architecture {
+        Architecture { name, model, projector: None, default_type: Quantization::Q8_0 }
+    }
+
+    /// For small encoders, whose vectors are stored, and compared with those of other servers.
+    const fn in_f16(self) -> Architecture {
+        Architecture { default_type: Quantization::F16, ..self }
+    }
+
+    const fn seeing(self, projector: Planner) -> Architecture {
+        Architecture { projector: Some(projector), ..self }
+    }
 }
 
 /// Whether a file of a repository can have a bearing on its conversion.
 pub(super) fn reads(name: &str) -> bool {
     let kinds = [".json", ".jinja", ".model", ".tiktoken", ".txt", ".py"];
     let is_weights = name.starts_with("model") && name.ends_with(".safetensors");
-    !name.contains('/') && (is_weights || kinds.iter().any(|kind| name.ends_with(kind)))
+    let is_at_top = is_weights || kinds.iter().any(|kind| name.ends_with(kind));
+    is_at_top && !name.contains('/') || name.ends_with("Pooling/config.json")
 }
 
-/// Writes the file `out`, which appears whole or not at all.
-pub(super) fn convert(
-    repository: &Repository,
-    quantization: Quantization,
-    trust_remote_code: bool,
-    out: &Path,
-) -> Result<(), Error> {
-    if !repository.has_safetensors() {
-        return Err(repository.refusal(
-            "it has no model.safetensors or index of them (pickled .bin weights are never read)",
-        ));
-    }
-    if !quantization.needs_no_calibration() {
-        let cause = format!("{quantization} needs calibration data; use llama.cpp's own tools");
-        return Err(repository.refusal(cause));
-    }
-    let out = &path::absolute(out).at(out)?;
-    let folder = out.parent().filter(|_| !out.is_dir()).ok_or("it is a folder").at(out)?;
-    let scratch = TempDir::with_prefix_in("unfinished-conversion-", folder).at(folder)?;
-    let (exact, quantized) = (scratch.path().join("exact"), scratch.path().join("quantized"));
+/// One GGUF file that a repository's safetensors can be made into.
+pub(super) struct Conversion<'a> {
+    repository: &'a Repository,
+    config: Value,
+    /// Ours, or what about the model needs the script.
+    planner: Result<Planner, String>,
+    pub quantization: Quantization,
+}
 
-    let config = repository.json("config.json")?;
-    match planner(repository, &config) {
-        Ok(plan) => {
-            let plan = plan(&config).map_err(|cause| repository.refusal(cause))?;
-            write(repository, &config, plan, &exact)?;
+impl<'a> Conversion<'a> {
+    /// The model's, and its image projector's if it has one. `None` asks for their default types.
+    pub fn of(
+        repository: &'a Repository,
+        wanted: Option<Quantization>,
+    ) -> Result<(Conversion<'a>, Option<Conversion<'a>>), Error> {
+        if !repository.has_safetensors() {
+            return Err(repository.refusal(
+                "it has no model.safetensors or index of them (pickled .bin weights are never read)",
+            ));
         }
-        Err(need) => {
-            script::run(repository, &need, trust_remote_code, &exact)?;
-            load_checked_vocabulary(repository, &exact)?;
+        if let Some(wanted) = wanted.filter(|wanted| !wanted.needs_no_calibration()) {
+            let cause = format!("{wanted} needs calibration data; use llama.cpp's own tools");
+            return Err(repository.refusal(cause));
         }
+        let config = repository.json("config.json")?;
+        let known = architecture(repository, &config);
+        let projector = known.as_ref().ok().and_then(|known| known.projector).map(|planner| {
+            let quantization = wanted.filter(|wanted| wanted.suits_a_projector());
+            let quantization = quantization.unwrap_or(Quantization::F16);
+            Conversion { repository, config: config.clone(), planner: Ok(planner), quantization }
+        });
+        let default = known.as_ref().map_or(Quantization::Q8_0, |known| known.default_type);
+        let (planner, quantization) = (known.map(|known| known.model), wanted.unwrap_or(default));
+        Ok((Conversion { repository, config, planner, quantization }, projector))
     }
 
-    Progress::new(format!("quantizing to {quantization}"))
-        .watch(&quantized, || quantization.apply(&exact, &quantized))
-        .map_err(|cause| repository.refusal(cause))?;
-    File::open(&quantized).and_then(|file| file.sync_all()).at(out)?;
-    fs::rename(&quantized, out).at(out)?;
-    tracing::info!("wrote {}", out.display());
-    Ok(())
+    /// Writes the file `out`, which appears whole or not at all.
+    pub fn write(&self, trust_remote_code: bool, out: &Path) -> Result<(), Error> {
+        let &Conversion { repository, quantization, .. } = self;
+        let out = &path::absolute(out).at(out)?;
+        let folder = out.parent().filter(|_| !out.is_dir()).ok_or("it is a folder").at(out)?;
+        let scratch = TempDir::with_prefix_in("unfinished-conversion-", folder).at(folder)?;
+        let (exact, quantized) = (scratch.path().join("exact"), scratch.path().join("quantized"));
+
+        match &self.planner {
+            Ok(plan) => {
+                let plan = plan(repository, &self.config);
+                self.write_exact(plan.map_err(|cause| repository.refusal(cause))?, &exact)?;
+            }
+            Err(need) => {
+                script::run(repository, need, trust_remote_code, &exact)?;
+                load_checked_vocabulary(repository, &exact)?;
+            }
+        }
+
+        Progress::new(format!("quantizing to {quantization}"))
+            .watch(&quantized, || quantization.apply(&exact, &quantized))
+            .map_err(|cause| repository.refusal(cause))?;
+        File::open(&quantized).and_then(|file| file.sync_all()).at(out)?;
+        fs::rename(&quantized, out).at(out)?;
+        tracing::info!("wrote {}", out.display());
+        Ok(())
+    }
+
+    fn write_exact(&self, plan: Plan, out: &Path) -> Result<(), Error> {
+        let Plan { mut metadata, vocabulary_size, rules, computed, unused } = plan;
+        let repository = self.repository;
+        let name =
+            if repository.sha.is_some() { Path::new(&repository.name) } else { &repository.folder };
+        metadata.set("general.name", &*name.file_name().unwrap_or_default().to_string_lossy());
+
+        // The vocabulary alone is a file that llama.cpp loads, so it is judged before any download.
+        if let Some(size) = vocabulary_size {
+            let ends = vocabulary::describe(repository, &self.config, size, &mut metadata)?;
+            gguf::write(out, &metadata, Vec::new()).at(out)?;
+            let trial = load_checked_vocabulary(repository, out)?;
+            vocabulary::declare_ends(&ends, trial.vocab(), &mut metadata)
+                .map_err(|cause| repository.refusal(cause))?;
+        }
+
+        let weights = Weights::open(repository)?;
+        let mut tensors =
+            weights.arrange(rules, &unused).map_err(|cause| repository.refusal(cause))?;
+        tensors.extend(computed);
+        let progress = Progress::new(format!("converting {}", repository.name));
+        progress.expect(tensors.iter().map(Tensor::bytes).sum());
+        progress.watch(out, || gguf::write(out, &metadata, tensors)).at(out)
+    }
 }
 
 /// Our converter for a model, or what about it needs the script.
-fn planner(repository: &Repository, config: &Value) -> Result<Planner, String> {
-    let architecture = config["architectures"][0].as_str().unwrap_or("(unnamed)");
-    match ARCHITECTURES.iter().find(|(name, _)| *name == architecture) {
-        None => Err(format!("the architecture {architecture}")),
+fn architecture(repository: &Repository, config: &Value) -> Result<&'static Architecture, String> {
+    let name = config["architectures"][0].as_str().unwrap_or("(unnamed)");
+    match ARCHITECTURES.iter().find(|known| known.name == name) {
+        None => Err(format!("the architecture {name}")),
         _ if !config["quantization_config"].is_null() => Err("a quantized checkpoint".into()),
         _ if !repository.has("tokenizer.json") => Err("a model without tokenizer.json".into()),
-        Some(&(_, planner)) => Ok(planner),
+        Some(known) => Ok(known),
     }
-}
-
-fn write(repository: &Repository, config: &Value, plan: Plan, out: &Path) -> Result<(), Error> {
-    let Plan { mut metadata, vocabulary_size, rules, computed, unused } = plan;
-    metadata.set("general.type", "model");
-    let name =
-        if repository.sha.is_some() { Path::new(&repository.name) } else { &repository.folder };
-    metadata.set("general.name", &*name.file_name().unwrap_or_default().to_string_lossy());
-
-    // The vocabulary alone is a file that llama.cpp loads, so it is judged before any download.
-    let ends = vocabulary::describe(repository, config, vocabulary_size, &mut metadata)?;
-    gguf::write(out, &metadata, Vec::new()).at(out)?;
-    let trial = load_checked_vocabulary(repository, out)?;
-    vocabulary::declare_ends(&ends, trial.vocab(), &mut metadata)
-        .map_err(|cause| repository.refusal(cause))?;
-
-    let weights = Weights::open(repository)?;
-    let mut tensors = weights.arrange(rules, &unused).map_err(|cause| repository.refusal(cause))?;
-    tensors.extend(computed);
-    let progress = Progress::new(format!("converting {}", repository.name));
-    progress.expect(tensors.iter().map(Tensor::bytes).sum());
-    progress.watch(out, || gguf::write(out, &metadata, tensors)).at(out)
 }
 
 fn load_checked_vocabulary(repository: &Repository, gguf: &Path) -> Result<Model, Error> {

@@ -1,6 +1,6 @@
 //! RoPE settings. One that is dropped spoils only long prompts, so every unknown one is refused.
 
-use super::Plan;
+use super::plan::Plan;
 use crate::llama::gguf::Tensor;
 use serde_json::{Map, Value, json};
 use std::f64::consts::TAU;

@@ -15,21 +15,58 @@ use std::path::{Path, PathBuf};
 
 /// Where a module's weight goes, and its bias if it has one.
 pub(super) struct Rule {
-    from: String,
+    /// The names that the module may have. The first that is there is taken.
+    from: Vec<String>,
     to: String,
     shape: Vec<usize>,
+    optional: bool,
+    layout: Layout,
+}
+
+/// What happens to a tensor's values on their way.
+#[derive(Clone, Copy, Default)]
+struct Layout {
     rotary_head: Option<usize>,
+    /// Makes them F32, and multiplies them by this.
+    factor: Option<f32>,
 }
 
 impl Rule {
     pub fn new(from: &str, to: &str, shape: &[usize]) -> Rule {
-        Rule { from: from.to_owned(), to: to.to_owned(), shape: shape.to_vec(), rotary_head: None }
+        let (from, to, shape) = (vec![from.to_owned()], to.to_owned(), shape.to_vec());
+        Rule { from, to, shape, optional: false, layout: Layout::default() }
+    }
+
+    /// Makes the rules for the parts of a module.
+    pub fn within(from: String, to: String) -> impl Fn(&str, &str, &[usize]) -> Rule {
+        move |part, name, shape| {
+            Rule::new(&format!("{from}.{part}"), &format!("{to}.{name}"), shape)
+        }
+    }
+
+    /// Of the modules that share a weight, a checkpoint may keep any.
+    pub fn or(mut self, from: &str) -> Rule {
+        self.from.push(from.to_owned());
+        self
+    }
+
+    pub fn optional_if(self, optional: bool) -> Rule {
+        Rule { optional, ..self }
     }
 
     /// Transformers rotates the two halves of a head against each other, and llama.cpp neighbours,
     /// so the rows of each head of this size are interleaved.
     pub fn rotary(self, head: usize) -> Rule {
-        Rule { rotary_head: Some(head), ..self }
+        Rule { layout: Layout { rotary_head: Some(head), ..self.layout }, ..self }
+    }
+
+    /// For a table that goes into other operations than a matrix product.
+    pub fn in_f32(self) -> Rule {
+        self.times(1.0)
+    }
+
+    pub fn times(self, factor: f32) -> Rule {
+        Rule { layout: Layout { factor: Some(factor), ..self.layout }, ..self }
     }
 }
 
@@ -76,19 +113,19 @@ impl Weights {
         let mut tensors = Vec::new();
         for rule in rules {
             for (kind, shape) in [("weight", &rule.shape[..]), ("bias", &rule.shape[..1])] {
-                let name = format!("{}.{kind}", rule.from);
-                match self.0.remove(&name) {
-                    Some(stored) => {
+                let names = Vec::from_iter(rule.from.iter().map(|from| format!("{from}.{kind}")));
+                match names.iter().find_map(|name| self.0.remove_entry(name)) {
+                    Some((name, stored)) => {
                         let tensor =
-                            stored.tensor(format!("{}.{kind}", rule.to), shape, rule.rotary_head);
+                            stored.tensor(format!("{}.{kind}", rule.to), shape, rule.layout);
                         tensors.push(tensor.map_err(|cause| format!("the tensor {name} {cause}"))?);
                     }
-                    None if kind == "bias" => {}
-                    None => return Err(format!("the tensor {name} is missing")),
+                    None if kind == "bias" || rule.optional => {}
+                    None => return Err(format!("the tensor {} is missing", names[0])),
                 }
             }
         }
-        match self.0.keys().find(|name| !unused.iter().any(|end| name.ends_with(end))) {
+        match self.0.keys().find(|name| !unused.iter().any(|part| name.contains(part))) {
             Some(name) => Err(format!("the tensor {name} is unknown")),
             None => Ok(tensors),
         }
@@ -100,7 +137,7 @@ impl Stored {
         self,
         name: String,
         shape: &[usize],
-        rotary_head: Option<usize>,
+        layout: Layout,
     ) -> Result<Tensor<'static>, String> {
         if self.info.shape != shape {
             return Err(format!("is {:?}, but config.json implies {shape:?}", self.info.shape));
@@ -112,18 +149,15 @@ impl Stored {
             other => return Err(format!("is {other}, not F32, F16 or BF16")),
         };
         // ggml's element-wise operations take their vectors in F32.
-        let element = if shape.len() == 1 { Element::F32 } else { stored };
+        let factor = layout.factor.or((shape.len() == 1).then_some(1.0));
         let values = Box::new(move |out: &mut dyn Write| {
-            self.read_rows(rotary_head.unwrap_or(1), stored, |row| {
-                let short = || [row[0], row[1]];
-                let widened = match stored {
-                    Element::F16 if element != stored => f16::from_le_bytes(short()).to_f32(),
-                    Element::Bf16 if element != stored => bf16::from_le_bytes(short()).to_f32(),
-                    _ => return out.write_all(row),
-                };
-                out.write_all(&widened.to_le_bytes())
+            self.read_rows(layout.rotary_head.unwrap_or(1), stored, |row| {
+                let Some(factor) = factor else { return out.write_all(row) };
+                let mut values = row.chunks(stored.bytes()).map(|value| widen(stored, value));
+                values.try_for_each(|value| out.write_all(&(value * factor).to_le_bytes()))
             })
         });
+        let element = if factor.is_some() { Element::F32 } else { stored };
         Ok(Tensor { name, shape: shape.to_vec(), element, values })
     }
 
@@ -146,6 +180,14 @@ impl Stored {
             }
         }
         Ok(())
+    }
+}
+
+fn widen(element: Element, bytes: &[u8]) -> f32 {
+    match element {
+        Element::F32 => bytemuck::pod_read_unaligned(bytes),
+        Element::F16 => bytemuck::pod_read_unaligned::<f16>(bytes).to_f32(),
+        Element::Bf16 => bytemuck::pod_read_unaligned::<bf16>(bytes).to_f32(),
     }
 }
 

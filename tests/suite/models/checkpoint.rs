@@ -71,7 +71,8 @@ impl Checkpoint {
 
     /// Converts a folder into a file inside it.
     pub fn convert(folder: &TempDir, quantization: &str) -> Result<PathBuf, Error> {
-        let source = Source { quantize: quantization.parse().unwrap(), ..super::by_id(folder) };
+        let source =
+            Source { quantize: Some(quantization.parse().unwrap()), ..super::by_id(folder) };
         let out = folder.path().join("out.gguf");
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
         runtime.block_on(source.convert(&out)).map(|()| out)

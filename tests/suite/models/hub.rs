@@ -110,7 +110,7 @@ async fn answer(
 
 fn gguf_repository() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    for name in ["tiny-Q8_0.gguf", "mmproj-tiny-Q8_0.gguf"] {
+    for name in ["tiny-Q8_0.gguf", "mmproj-other-Q8_0.gguf"] {
         fs::copy(Tiny::new(Kind::Llama).path(), folder.path().join(name)).unwrap();
     }
     write_split(folder.path(), "tiny-F32");

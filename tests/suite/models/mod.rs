@@ -1,5 +1,6 @@
 //! Getting a model: files, folders, conversion and the hub.
 
+mod architectures;
 mod checkpoint;
 mod conversion;
 mod files;
