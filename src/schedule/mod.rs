@@ -8,10 +8,10 @@ mod pool;
 #[cfg(test)]
 mod simulation;
 
-pub use pool::{BLOCK, Memory, Scope, Slot};
+pub use pool::{Memory, Scope, Slot};
 
 use crate::TokenId;
-use pool::Pool;
+use pool::{Pool, cacheable};
 use std::collections::VecDeque;
 use std::ops::Range;
 
@@ -78,7 +78,7 @@ impl<J> Sequence<J> {
 
     /// What a cache may cover. It has no logits.
     fn reusable(&self) -> &[TokenId] {
-        &self.tokens[..self.first_output / BLOCK * BLOCK]
+        &self.tokens[..cacheable(&self.tokens[..self.first_output])]
     }
 }
 

@@ -12,6 +12,17 @@ use std::rc::Rc;
 /// caller guess another's prompt token by token.
 pub const BLOCK: usize = 16;
 
+/// Set in an id that is cached only together with the one after it, as the rows of an image are.
+pub const TIED: TokenId = 1 << 31;
+
+/// How much of `tokens` the cache may hold: whole blocks, to the end of any tied run that the last
+/// one cuts, or else to its start.
+pub fn cacheable(tokens: &[TokenId]) -> usize {
+    let blocks = tokens.len() / BLOCK * BLOCK;
+    let mut lengths = (blocks..=tokens.len()).chain((0..blocks).rev());
+    lengths.find(|&length| tokens[..length].last().is_none_or(|last| last & TIED == 0)).unwrap_or(0)
+}
+
 /// One of llama.cpp's sequence ids.
 pub type Slot = usize;
 
@@ -76,7 +87,7 @@ impl Pool {
 
     /// How much of `wanted` could be taken from a slot that has computed `held`.
     pub fn usable_prefix(&self, held: &[TokenId], wanted: &[TokenId]) -> usize {
-        let length = common_prefix(held, wanted) / BLOCK * BLOCK;
+        let length = cacheable(&held[..common_prefix(held, wanted)]);
         if self.rewinds || length == held.len() { length } else { 0 }
     }
 
@@ -94,7 +105,7 @@ impl Pool {
 
     /// Whether a sequence of `length` would fit, with `spare` blocks left, if the cache gave way.
     pub fn has_room(&self, hit: Hit, length: usize, spare: usize) -> bool {
-        let needed = (length - hit.length).div_ceil(BLOCK) + spare;
+        let needed = length.div_ceil(BLOCK) - hit.length / BLOCK + spare;
         needed <= self.free_blocks || {
             let running = self.entries.iter().filter(|entry| entry.state == Use::Running);
             let pinned = running.flat_map(|entry| &entry.blocks).chain(self.blocks_of(hit));
@@ -121,7 +132,10 @@ impl Pool {
     /// Caches a running slot as it stands, for a state that cannot be wound back to here later.
     pub fn snapshot(&mut self, slot: Slot, memory: &mut impl Memory) {
         let Entry { scope, ref tokens, .. } = self.entries[slot];
-        let copy = self.fork(scope, Hit { slot, length: tokens.len() }, memory);
+        let length = tokens.len();
+        let copy = self.fork(scope, Hit { slot, length }, memory);
+        // It will not grow, so it shares a part of a block too.
+        self.entries[copy].blocks = self.entries[slot].blocks[..length.div_ceil(BLOCK)].to_vec();
         self.mark_cached(copy);
     }
 
@@ -177,7 +191,8 @@ impl Pool {
             memory.truncate(slot, length);
         }
         entry.tokens.truncate(length);
-        self.free_blocks += entry.blocks.drain(length / BLOCK..).filter_map(Rc::into_inner).count();
+        let freed = entry.blocks.drain(length.div_ceil(BLOCK)..);
+        self.free_blocks += freed.filter_map(Rc::into_inner).count();
         if length == 0 {
             entry.state = Use::Free;
         }

@@ -1,5 +1,6 @@
 //! Drives the scheduler through seeded traffic, over a pool that keeps track of every cell.
 
+use super::pool::{BLOCK, TIED};
 use super::*;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
@@ -7,13 +8,25 @@ use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
-/// What a cell holds: a digest of its scope and of all the tokens up to its own.
+/// What a cell holds: a digest of its scope and of all the tokens up to its own. The lowest bit
+/// says that its token is tied.
 type Cell = Rc<u64>;
 
 fn digest(before: u64, token: TokenId) -> u64 {
     let mut hasher = DefaultHasher::new();
     (before, token).hash(&mut hasher);
-    hasher.finish()
+    hasher.finish() << 1 | u64::from(token & TIED != 0)
+}
+
+fn can_cut(cells: &[Cell], length: usize) -> bool {
+    cells[..length].last().is_none_or(|cell| **cell & 1 == 0)
+}
+
+/// Ties runs of 19 ids, as if they were tiles. The last id is never tied.
+fn with_tiles(prompt: impl ExactSizeIterator<Item = TokenId>) -> Vec<TokenId> {
+    let last = prompt.len() - 1;
+    let tie = |(i, id)| if i % 23 > 3 && i % 23 < 22 && i < last { id | TIED } else { id };
+    prompt.enumerate().map(tie).collect()
 }
 
 /// The model. Few different tokens, so that prefixes and drafts often match by chance.
@@ -28,13 +41,13 @@ struct Cells {
 
 impl Memory for Cells {
     fn share(&mut self, from: Slot, to: Slot, length: usize) {
-        assert!(self.slots[to].is_empty() && length.is_multiple_of(BLOCK));
+        assert!(self.slots[to].is_empty() && can_cut(&self.slots[from], length));
         assert!(self.rewinds || length == self.slots[from].len());
         self.slots[to] = self.slots[from][..length].to_vec();
     }
 
     fn truncate(&mut self, slot: Slot, length: usize) {
-        assert!(self.rewinds || length == 0);
+        assert!((self.rewinds || length == 0) && can_cut(&self.slots[slot], length));
         self.slots[slot].truncate(length);
     }
 
@@ -159,7 +172,9 @@ fn no_request_and_no_cell_is_ever_lost() {
                 let length = random.random_range(1..cells);
                 let common = random.random_range(0..=length);
                 let token = |i| if i < common { i as TokenId } else { random.random_range(0..3) };
-                let (prompt, scope) = ((0..length).map(token).collect(), random.random_range(0..3));
+                let prompt = (0..length).map(token);
+                let prompt = if seed % 3 == 0 { with_tiles(prompt) } else { prompt.collect() };
+                let scope = random.random_range(0..3);
                 let sequence =
                     world.add(prompt, random.random_range(1..=(cells - length).min(90)), scope);
                 sequence.adapter = (scope == 2).then_some(0);
@@ -197,6 +212,17 @@ fn a_hit_covers_whole_blocks_within_one_scope() {
     assert_eq!(world.cached(0..48, 0), 32, "the last token is computed, for its logits");
     assert_eq!(world.cached(0..200, 0), 96);
     assert_eq!(world.cached(0..200, 1), 0);
+}
+
+#[test]
+fn a_hit_ends_only_where_tied_ids_do() {
+    let mut world = World::roomy();
+    let mut cached = |same: TokenId, length: TokenId| {
+        world.add(with_tiles((0..length).map(|i| if i < same { i } else { i + same })), 1, 0);
+        world.drain();
+        world.finished.last().unwrap().1
+    };
+    assert_eq!([cached(100, 100), cached(47, 100), cached(40, 100)], [0, 46, 27]);
 }
 
 #[test]
