@@ -62,8 +62,9 @@ pub unsafe extern "C" fn init(device: ggml_backend_dev_t, _: *const c_char) -> g
     let guid = (&raw const GUID).cast_mut();
     let base = ggml_backend { guid, iface, device, context: ptr::null_mut() };
     // SAFETY: ggml passes our device.
-    let program = Program::new(unsafe { Device::of(device) }.isa);
-    Box::into_raw(Box::new(Backend { base, threads: 1, program, work: Vec::new() })).cast()
+    let device = unsafe { Device::of(device) };
+    let (threads, program) = (device.threads as c_int, Program::new(device.isa));
+    Box::into_raw(Box::new(Backend { base, threads, program, work: Vec::new() })).cast()
 }
 
 unsafe extern "C" fn free(backend: ggml_backend_t) {

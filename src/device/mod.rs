@@ -31,6 +31,8 @@ pub struct Device {
     extra_types: [ggml_backend_buffer_type_t; 2],
     cpu: ggml_backend_dev_t,
     isa: Isa,
+    /// Of a backend that has not been told any.
+    threads: usize,
     /// Whether a graph has had a node whose result depends on the other rows of its batch.
     varies_with_batch: AtomicBool,
 }
@@ -78,10 +80,18 @@ impl DeviceBox {
                 extra_types: [(&raw mut (*this).packed).cast(), ptr::null_mut()],
                 cpu: ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU),
                 isa,
+                threads: 1,
                 varies_with_batch: AtomicBool::new(false),
             });
         }
         DeviceBox(this)
+    }
+
+    /// For mtmd, which tells its threads only to ggml's own backend.
+    pub fn with_threads(self, threads: usize) -> DeviceBox {
+        // SAFETY: the device lives as long as `self`, and nothing computes on it yet.
+        unsafe { (*self.0).threads = threads };
+        self
     }
 
     /// Whether, in the graphs so far, stock kernels have had a product or attention to compute.

@@ -1,6 +1,8 @@
 //! A context: one KV pool, shared by numbered sequences, and the call that computes tokens in it.
 
-use super::{Error, Model, log, sys};
+use super::batch::Batch;
+use super::placement::Lags;
+use super::{Error, Model, Placed, log, sys};
 use crate::TokenId;
 use std::ptr::{self, NonNull};
 use std::slice;
@@ -39,6 +41,10 @@ pub struct Context {
     threads: *mut sys::ggml_threadpool,
     model: Arc<Model>,
     options: ContextOptions,
+    /// Of each sequence.
+    lags: Vec<Lags>,
+    /// The rows of the last step that were in its last pass, and so can have logits.
+    last_pass: Vec<usize>,
 }
 
 // SAFETY: llama.cpp ties a context to no thread, and `&mut self` serializes its use.
@@ -65,7 +71,9 @@ impl Context {
         // SAFETY: the context keeps the model alive.
         let create = || NonNull::new(unsafe { sys::llama_init_from_model(model.raw(), params) });
         let raw = log::explained(create).map_err(failed)?;
-        let mut context = Context { raw, threads: ptr::null_mut(), model, options };
+        let (lags, last_pass) = (vec![Lags::default(); sequences], Vec::new());
+        let mut context =
+            Context { raw, threads: ptr::null_mut(), model, options, lags, last_pass };
         if context.model.isa().is_none() {
             // SAFETY: the pool is freed only after the context.
             unsafe {
@@ -96,36 +104,82 @@ impl Context {
 
     /// Computes `rows`. After an error, some of them may still be in the pool.
     pub fn decode(&mut self, rows: &[Row]) -> Result<(), DecodeError> {
+        self.decode_with(rows, &[])
+    }
+
+    /// Computes `rows`, and takes those that lie in one of `tiles` from there. A sequence must never
+    /// be shared or truncated inside a tile.
+    pub fn decode_with(&mut self, rows: &[Row], tiles: &[Placed]) -> Result<(), DecodeError> {
         assert!(rows.len() <= self.options.rows, "{} rows are too many", rows.len());
-        let column = |field: fn(&Row) -> usize| -> Vec<i32> {
-            rows.iter().map(|row| field(row) as i32).collect()
+        self.last_pass = (0..rows.len()).collect();
+        // A tile whose rows see each other is put off until its last, and then has a pass to itself.
+        for placed in tiles.iter().filter(|placed| !placed.tile.is_causal) {
+            let own = self.last_pass.extract_if(.., |&mut index| placed.holds(&rows[index]));
+            let last = own.last().map(|index| rows[index]);
+            let Some(last) = last.filter(|last| last.position + 1 == placed.positions().end) else {
+                continue;
+            };
+            let precedes = |row: Row| row.sequence == last.sequence && row.position < placed.start;
+            let before = self.last_pass.extract_if(.., |&mut index| precedes(rows[index]));
+            let before: Vec<Row> = before.map(|index| rows[index]).collect();
+            self.pass(&before, tiles, true)?;
+            let whole = Vec::from_iter(placed.positions().map(|position| Row { position, ..last }));
+            self.pass(&whole, tiles, false)?;
+        }
+        self.pass(&Vec::from_iter(self.last_pass.iter().map(|&index| rows[index])), tiles, true)
+    }
+
+    fn pass(&mut self, rows: &[Row], tiles: &[Placed], is_causal: bool) -> Result<(), DecodeError> {
+        if rows.is_empty() {
+            return Ok(());
+        }
+        if !is_causal && rows.len() > self.pass_rows() {
+            return Err(DecodeError("an image has more rows than one pass".into()));
+        }
+        let raw = self.raw.as_ptr();
+        let compute = || {
+            let mut batch = self.batch(rows, tiles)?;
+            // SAFETY: the batch is this context's, and llama.cpp checks its values itself.
+            unsafe {
+                if !is_causal {
+                    sys::llama_set_causal_attn(raw, false);
+                }
+                let status = sys::llama_process(raw, sys::LLAMA_PROCESS_TYPE_DECODE, batch.raw());
+                if !is_causal {
+                    sys::llama_set_causal_attn(raw, true);
+                }
+                (status == 0).then_some(())
+            }
         };
-        let mut tokens = column(|row| row.token as usize);
-        let mut positions = column(|row| row.position);
-        let mut sequences = column(|row| row.sequence);
-        let mut sequence_lists: Vec<*mut i32> = sequences.iter_mut().map(ptr::from_mut).collect();
-        let mut list_lengths = vec![1; rows.len()];
-        let mut outputs: Vec<i8> = rows.iter().map(|row| row.wants_logits.into()).collect();
-        let batch = sys::llama_batch {
-            n_tokens: rows.len() as i32,
-            token: tokens.as_mut_ptr(),
-            embd: ptr::null_mut(),
-            pos: positions.as_mut_ptr(),
-            n_seq_id: list_lengths.as_mut_ptr(),
-            seq_id: sequence_lists.as_mut_ptr(),
-            logits: outputs.as_mut_ptr(),
-        };
-        // SAFETY: every array has `n_tokens` entries. llama.cpp checks their values itself.
-        let decode = || (unsafe { sys::llama_decode(self.raw.as_ptr(), batch) } == 0).then_some(());
-        log::explained(decode).map_err(DecodeError)
+        log::explained(compute).map_err(DecodeError)
+    }
+
+    fn batch(&mut self, rows: &[Row], tiles: &[Placed]) -> Option<Batch> {
+        // SAFETY: the batch lasts for one pass.
+        let mut batch = unsafe { Batch::new(self.raw) };
+        for &row in rows {
+            let lags = self.lags.get_mut(row.sequence)?;
+            let Some(&placed) = tiles.iter().find(|placed| placed.holds(&row)) else {
+                batch.add_token(row, lags.apply(row.position))?;
+                continue;
+            };
+            let (values, offsets) = placed.tile.row(row.position - placed.start);
+            let first = lags.apply(placed.start);
+            batch.add_values(row, values, offsets.map(|offset| first + offset as usize))?;
+            if row.position + 1 == placed.positions().end {
+                lags.pass(placed);
+            }
+        }
+        Some(batch)
     }
 
     /// The logits after a row of the last [`decode`](Self::decode) that wanted them.
     pub fn logits(&mut self, row: usize) -> &mut [f32] {
+        let index = self.last_pass.binary_search(&row).expect("a row of the last pass");
         // SAFETY: a bad row gives null. Otherwise there is a value for each token, in a buffer
         // that only the next `decode` touches.
         unsafe {
-            let logits = sys::llama_get_logits_ith(self.raw.as_ptr(), row as i32);
+            let logits = sys::llama_get_logits_ith(self.raw.as_ptr(), index as i32);
             assert!(!logits.is_null(), "row {row} has no logits");
             slice::from_raw_parts_mut(logits, self.model.vocab().size())
         }
@@ -134,36 +188,42 @@ impl Context {
     /// Lets the empty sequence `to` share the first `length` cells of `from`. A running state is
     /// shared as it stands, whatever the length.
     pub fn share(&mut self, from: usize, to: usize, length: usize) {
-        let (from, to) = (self.id(from), self.id(to));
+        self.lags[to] = self.lags[from].up_to(length);
+        let (from, to, end) = (self.id(from), self.id(to), self.lags[to].apply(length));
         // SAFETY: both ids are in range, and a unified pool takes any range of positions.
-        unsafe { sys::llama_memory_seq_cp(self.memory(), from, to, 0, length as i32) };
+        unsafe { sys::llama_memory_seq_cp(self.memory(), from, to, 0, end as i32) };
     }
 
     /// Keeps the first `length` positions of a sequence. A running state can only be cleared.
     pub fn truncate(&mut self, sequence: usize, length: usize) {
-        let sequence = self.id(sequence);
+        self.lags[sequence] = self.lags[sequence].up_to(length);
+        let (sequence, end) = (self.id(sequence), self.lags[sequence].apply(length));
         // SAFETY: the id is in range.
-        let done = unsafe { sys::llama_memory_seq_rm(self.memory(), sequence, length as i32, -1) };
+        let done = unsafe { sys::llama_memory_seq_rm(self.memory(), sequence, end as i32, -1) };
         assert!(done, "a running state cannot be wound back");
     }
 
     /// Whether the last rows of a step can be taken back. A step that goes in several passes may
     /// reuse cells of a sliding window that its earlier rows would then need again.
     pub fn can_take_back(&self) -> bool {
-        // SAFETY: only reads the context.
-        let one_pass =
-            unsafe { sys::llama_n_ubatch(self.raw.as_ptr()) } as usize >= self.options.rows;
+        let one_pass = self.pass_rows() >= self.options.rows;
         !self.model.has_running_state() && (one_pass || self.model.sliding_window().is_none())
     }
 
     /// Whether the pool still has all that a token at `position` would see. Cells that have left a
     /// sliding window are reused without notice.
     pub fn can_resume(&self, sequence: usize, position: usize) -> bool {
+        let position = self.lags[sequence].apply(position);
         self.model.sliding_window().is_none_or(|window| {
             // SAFETY: the id is in range.
             let first = unsafe { sys::llama_memory_seq_pos_min(self.memory(), self.id(sequence)) };
             usize::try_from(first).is_ok_and(|first| first <= position.saturating_sub(window))
         })
+    }
+
+    fn pass_rows(&self) -> usize {
+        // SAFETY: only reads the context.
+        unsafe { sys::llama_n_ubatch(self.raw.as_ptr()) as usize }
     }
 
     fn id(&self, sequence: usize) -> sys::llama_seq_id {

@@ -51,7 +51,10 @@ pub(super) fn forward() {
         let _ = LOG.try_with(|log| log.borrow_mut().write(level, &text));
     }
     // SAFETY: the callback is a plain function and reads no user data.
-    unsafe { sys::llama_log_set(Some(write), ptr::null_mut()) };
+    unsafe {
+        sys::llama_log_set(Some(write), ptr::null_mut());
+        sys::mtmd_log_set(Some(write), ptr::null_mut());
+    }
 }
 
 /// Runs a call whose failure llama.cpp explains only in its log, and returns that explanation.

@@ -3,16 +3,21 @@
 //! llama.cpp aborts the process on much of what it dislikes, so every argument is checked here,
 //! before it crosses the C boundary.
 
+mod batch;
 mod context;
 pub mod gguf;
 mod log;
 mod model;
+mod placement;
+mod projector;
 mod quantize;
 mod settings;
 mod vocab;
 
 pub use context::{Context, ContextOptions, DecodeError, Row};
 pub use model::{Kernels, Model};
+pub use placement::Placed;
+pub use projector::{Part, Projector, ProjectorError, ProjectorOptions, Tile, Tiles};
 pub use quantize::{Quantization, UnknownQuantization};
 pub use settings::{CacheType, Gpu, Numa, RopeScaling, Settings, Split};
 pub use vocab::Vocab;

@@ -40,6 +40,12 @@ impl Header {
         Some(text.to_string_lossy().into_owned())
     }
 
+    pub fn is_set(&self, key: &CStr) -> bool {
+        let index = self.find(key, sys::GGUF_TYPE_BOOL);
+        // SAFETY: the value has the type that the getter insists on.
+        index.is_some_and(|index| unsafe { sys::gguf_get_val_bool(self.0.as_ptr(), index) })
+    }
+
     /// How many files the model is split into.
     pub fn parts(&self) -> usize {
         let index = self.find(c"split.count", sys::GGUF_TYPE_UINT16);
