@@ -48,7 +48,7 @@ pub async fn run(args: Args) -> Result<()> {
 
 async fn load(args: &Args) -> Result<axum::Router> {
     let options = args.engine()?;
-    let located = args.source().locate().await?;
+    let located = args.load.source().locate().await?;
     let loaded = task::spawn_blocking(|| Loaded::open(located, options)).await??;
     let metrics = Metrics::install(loaded.fit)?;
     let routes = router::routes(Engine::start(loaded).await?, metrics, args.router());

@@ -1,4 +1,4 @@
-//! The flags and variables of `tokenloom serve`, which keep TGI's names.
+//! The flags and variables of `tokenloom serve`, which keep TGI's names. `run` has those that load.
 
 mod inert;
 mod llama;
@@ -23,6 +23,23 @@ use std::{env, fs};
 /// Serve a model over HTTP (the default)
 #[derive(Debug, clap::Args)]
 pub struct Args {
+    #[command(flatten)]
+    pub load: LoadArgs,
+    #[command(flatten, next_help_heading = "Network")]
+    pub network: NetworkArgs,
+    #[command(flatten, next_help_heading = "Limits")]
+    limits: LimitArgs,
+    #[command(flatten, next_help_heading = "Batches")]
+    batches: BatchArgs,
+    #[command(flatten, next_help_heading = "Log and traces")]
+    pub telemetry: telemetry::Args,
+    #[command(flatten)]
+    pub inert: Inert,
+}
+
+/// What `serve` and `run` share.
+#[derive(Debug, clap::Args)]
+pub struct LoadArgs {
     /// A GGUF file
     #[arg(long, env, value_name = "FILE")]
     model_gguf: Option<PathBuf>,
@@ -46,19 +63,14 @@ pub struct Args {
     /// A tokenizer_config.json, whose chat template replaces the model's
     #[arg(long, env, value_name = "FILE")]
     tokenizer_config_path: Option<PathBuf>,
+    /// Tokens in a prompt and its reply [default: the model's context, within the KV pool]
+    #[arg(long, env, value_name = "N")]
+    max_total_tokens: Option<NonZeroUsize>,
 
-    #[command(flatten, next_help_heading = "Network")]
-    pub network: NetworkArgs,
-    #[command(flatten, next_help_heading = "Limits")]
-    limits: LimitArgs,
     #[command(flatten, next_help_heading = "Speed")]
     speed: SpeedArgs,
     #[command(flatten, next_help_heading = "llama.cpp")]
     llama: LlamaArgs,
-    #[command(flatten, next_help_heading = "Log and traces")]
-    pub telemetry: telemetry::Args,
-    #[command(flatten)]
-    pub inert: Inert,
 }
 
 #[derive(Debug, clap::Args)]
@@ -70,9 +82,6 @@ struct LimitArgs {
     #[arg(long, value_name = "N", alias = "max-input-length")]
     #[arg(env = either(&["MAX_INPUT_LENGTH", "MAX_INPUT_TOKENS"]))]
     max_input_tokens: Option<NonZeroUsize>,
-    /// Tokens in a prompt and its reply [default: the model's context, within the KV pool]
-    #[arg(long, env, value_name = "N")]
-    max_total_tokens: Option<NonZeroUsize>,
     /// Stop strings in a request
     #[arg(long, env, value_name = "N", default_value_t = Limits::default().max_stop_sequences)]
     max_stop_sequences: usize,
@@ -104,6 +113,16 @@ struct SpeedArgs {
     /// Whose kernels compute the model
     #[arg(long, env, value_enum, default_value_t)]
     kernels: Kernels,
+    /// A small model with the same vocabulary, to guess the next tokens
+    #[arg(long, env, value_name = "FILE")]
+    draft_gguf: Option<PathBuf>,
+    /// Do not guess the next tokens; replies are the same either way
+    #[arg(long, env, value_parser = BoolishValueParser::new())]
+    disable_speculation: bool,
+}
+
+#[derive(Debug, clap::Args)]
+struct BatchArgs {
     /// Tokens in the KV pool that all requests share [default: by the host's memory]
     #[arg(long, env, value_name = "N")]
     max_batch_total_tokens: Option<NonZeroUsize>,
@@ -117,12 +136,6 @@ struct SpeedArgs {
     /// Requests that are tokenized, or have their grammar compiled, at once
     #[arg(long, env, value_name = "N", default_value_t = Limits::default().validation_workers)]
     validation_workers: NonZeroUsize,
-    /// A small model with the same vocabulary, to guess the next tokens
-    #[arg(long, env, value_name = "FILE")]
-    draft_gguf: Option<PathBuf>,
-    /// Do not guess the next tokens; replies are the same either way
-    #[arg(long, env, value_parser = BoolishValueParser::new())]
-    disable_speculation: bool,
 }
 
 #[derive(Debug, clap::Args)]
@@ -159,7 +172,7 @@ fn either(names: &[&'static str]) -> &'static str {
     names.iter().find(|name| env::var_os(name).is_some()).unwrap_or(&names[names.len() - 1])
 }
 
-impl Args {
+impl LoadArgs {
     pub fn source(&self) -> Source {
         Source {
             gguf: self.model_gguf.clone(),
@@ -171,7 +184,7 @@ impl Args {
     }
 
     pub fn engine(&self) -> Result<engine::Options> {
-        let Args { limits, speed, .. } = self;
+        let speed = &self.speed;
         if speed.disable_speculation && speed.draft_gguf.is_some() {
             bail!("--draft-gguf has no use beside --disable-speculation");
         }
@@ -183,38 +196,12 @@ impl Args {
             draft_gguf: speed.draft_gguf.as_deref().map(check_gguf).transpose()?,
             wishes: Wishes {
                 threads: NonZeroUsize::new(speed.n_threads.into()),
-                pool_tokens: speed.max_batch_total_tokens,
-                max_total_tokens: limits.max_total_tokens,
-                max_input_tokens: limits.max_input_tokens,
+                max_total_tokens: self.max_total_tokens,
+                ..Wishes::default()
             },
-            batching: Batching {
-                timeout: Duration::from_millis(speed.batch_timeout.into()),
-                max_size: NonZeroUsize::new(speed.max_batch_size)
-                    .map_or(Batching::default().max_size, NonZeroUsize::get),
-                speculate: !speed.disable_speculation,
-            },
-            limits: Limits {
-                max_concurrent_requests: limits.max_concurrent_requests,
-                validation_workers: speed.validation_workers,
-                max_stop_sequences: limits.max_stop_sequences,
-                max_top_n_tokens: limits.max_top_n_tokens,
-                allow_grammars: !limits.disable_grammar_support,
-            },
+            batching: Batching { speculate: !speed.disable_speculation, ..Batching::default() },
+            limits: Limits::default(),
         })
-    }
-
-    pub fn router(&self) -> router::Options {
-        let Args { limits, network, .. } = self;
-        router::Options {
-            payload_limit: limits.payload_limit,
-            max_client_batch_size: limits.max_client_batch_size,
-            max_best_of: limits.max_best_of,
-            api_key: network.api_key,
-            cors_origins: network.cors_allow_origin.clone(),
-            compute_type: network.compute_type.clone(),
-            predict_route: network.aip_predict_route.clone(),
-            health_route: network.aip_health_route.clone(),
-        }
     }
 
     fn adapters(&self) -> Result<Vec<(String, PathBuf)>> {
@@ -233,6 +220,47 @@ impl Args {
             adapters.push((name.into(), file.into()));
         }
         Ok(adapters)
+    }
+}
+
+impl Args {
+    pub fn engine(&self) -> Result<engine::Options> {
+        let (Args { limits, batches, .. }, load) = (self, self.load.engine()?);
+        Ok(engine::Options {
+            wishes: Wishes {
+                pool_tokens: batches.max_batch_total_tokens,
+                max_input_tokens: limits.max_input_tokens,
+                ..load.wishes
+            },
+            batching: Batching {
+                timeout: Duration::from_millis(batches.batch_timeout.into()),
+                max_size: NonZeroUsize::new(batches.max_batch_size)
+                    .map_or(Batching::default().max_size, NonZeroUsize::get),
+                ..load.batching
+            },
+            limits: Limits {
+                max_concurrent_requests: limits.max_concurrent_requests,
+                validation_workers: batches.validation_workers,
+                max_stop_sequences: limits.max_stop_sequences,
+                max_top_n_tokens: limits.max_top_n_tokens,
+                allow_grammars: !limits.disable_grammar_support,
+            },
+            ..load
+        })
+    }
+
+    pub fn router(&self) -> router::Options {
+        let Args { limits, network, .. } = self;
+        router::Options {
+            payload_limit: limits.payload_limit,
+            max_client_batch_size: limits.max_client_batch_size,
+            max_best_of: limits.max_best_of,
+            api_key: network.api_key,
+            cors_origins: network.cors_allow_origin.clone(),
+            compute_type: network.compute_type.clone(),
+            predict_route: network.aip_predict_route.clone(),
+            health_route: network.aip_health_route.clone(),
+        }
     }
 }
 
