@@ -151,7 +151,15 @@ unsafe extern "C" fn base(buffer: ggml_backend_buffer_t) -> *mut c_void {
 
 unsafe extern "C" fn clear(buffer: ggml_backend_buffer_t, value: u8) {
     // SAFETY: ggml passes our buffer, and runs no graph on it meanwhile.
-    unsafe { (*memory(buffer)).fill(value) };
+    let memory = unsafe { &mut *memory(buffer) };
+    // Pages that are given back read as zeros, so a KV pool costs nothing until it is used.
+    #[cfg(target_os = "linux")]
+    // SAFETY: the mapping is private and anonymous, and nothing else borrows it.
+    if value == 0 && unsafe { memory.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) }.is_ok()
+    {
+        return;
+    }
+    memory.fill(value);
 }
 
 /// The packed matrix that a tensor in one of our buffers is.
