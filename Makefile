@@ -2,6 +2,7 @@
 
 MODEL_ID ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PORT ?= 3000
+TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 VENV := target/venv
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -27,13 +28,16 @@ build: tools
 
 test: lint
 	cargo test --release --locked
+	cargo run --release --locked --example stream -- $(TEST_MODEL) | grep Paris
+	cargo run --release --locked --example steps -- $(TEST_MODEL) | grep 'instead:'
 	$(VENV)/bin/pytest
 
 lint: tools $(VENV)/installed
 	{ cargo fmt --version && cargo clippy --version; } >/dev/null || rustup component add rustfmt clippy
 	cargo fmt --check
 	cargo clippy --release --locked --all-targets -- -D warnings
-	cargo clippy --release --locked --no-default-features -- -D warnings
+	cargo clippy --release --locked --no-default-features --lib --examples -- -D warnings
+	RUSTDOCFLAGS='-D warnings' cargo doc --release --locked --no-deps --lib
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy $(wildcard benches/*.py) tests/clients

@@ -160,7 +160,7 @@ impl Job {
     /// Sends a sequence's last event.
     pub fn end(sequence: Sequence<Job>, ending: Ending) {
         let (cached_tokens, length) = (sequence.cached_tokens(), sequence.tokens.len());
-        let Job { events, generated_tokens, queued, started, permit, .. } = sequence.job;
+        let Job { events, generated_tokens, queued, started, permit, sampler, .. } = sequence.job;
         // First, so that a client that has its reply can be admitted again at once.
         drop(permit);
         let _ = events.send(ending.map(|(token, finish_reason)| {
@@ -171,6 +171,7 @@ impl Job {
                 generated_tokens,
                 queued,
                 started: started.unwrap_or(queued),
+                sampling: sampler.spent(),
             };
             Event::End(token, summary)
         }));

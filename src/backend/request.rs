@@ -4,7 +4,7 @@ use crate::TokenId;
 use crate::decode::{Choice, ChoiceError, Grammar, Logprobs, Sampling, Scored, Stops};
 use crate::llama::DecodeError;
 use crate::schedule::Scope;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use tokio::sync::OwnedSemaphorePermit;
 
 /// A request that has been validated: the prompt is not empty, every token id is in the
@@ -80,6 +80,8 @@ pub struct Summary {
     pub queued: Instant,
     /// When its first step began.
     pub started: Instant,
+    /// What choosing its tokens took, the grammar's masks included.
+    pub sampling: Duration,
 }
 
 /// Why one request failed. Others go on.

@@ -2,10 +2,13 @@
 
 mod convert;
 mod flags;
+mod run;
 mod serve;
 mod telemetry;
 
 use clap::{Parser, Subcommand};
+use std::fmt::Display;
+use std::io::{self, Write};
 use std::process;
 
 /// Serves GGUF models through the APIs of Text Generation Inference and OpenAI
@@ -21,6 +24,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Serve(Box<flags::Args>),
+    Run(Box<run::Args>),
     Convert(convert::Args),
 }
 
@@ -32,20 +36,27 @@ pub async fn main() {
     let command = cli.command.unwrap_or(Command::Serve(cli.serve.into()));
     let telemetry = match &command {
         Command::Serve(args) => args.telemetry.clone(),
+        Command::Run(args) => telemetry::Args::logging(args.log_levels()),
         Command::Convert(_) => telemetry::Args::default(),
     };
     let work = async {
         match command {
             Command::Serve(args) => serve::run(*args).await,
+            Command::Run(args) => run::run(*args).await,
             Command::Convert(args) => convert::run(args).await,
         }
     };
     let outcome = telemetry::observe(&telemetry, work).await;
     match &outcome {
         Err(error) if telemetry.json_output => tracing::error!("{error}"),
-        Err(error) => eprintln!("error: {error}"),
+        Err(error) => note(format_args!("error: {error}")),
         Ok(()) => {}
     }
     // Returning would wait for a download or a load that a signal has cut short.
     process::exit(outcome.is_err().into())
+}
+
+/// Writes a line to standard error, unless nobody reads that any more.
+fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
 }

@@ -13,6 +13,7 @@ use opentelemetry_otlp::{SpanExporter, WithExportConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::SdkTracerProvider;
+use std::env;
 use std::io::{self, IsTerminal};
 use tokio::task;
 use tower_http::trace::TraceLayer;
@@ -36,6 +37,9 @@ pub struct Args {
     /// The service that traces are from
     #[arg(long, env, value_name = "NAME", default_value = "text-generation-inference.router")]
     otlp_service_name: String,
+    /// What is logged without `LOG_LEVEL`, if not all information.
+    #[arg(skip)]
+    levels: Option<&'static str>,
 }
 
 /// Runs `work` with the log open, and then sends the traces that are left.
@@ -46,7 +50,8 @@ pub async fn observe(args: &Args, work: impl Future<Output = Result<()>>) -> Res
         false => log.with_ansi(io::stderr().is_terminal()).boxed(),
     };
     let levels = EnvFilter::builder().with_default_directive(Level::INFO.into());
-    let levels = levels.with_env_var("LOG_LEVEL").from_env_lossy();
+    let asked = env::var("LOG_LEVEL").ok();
+    let levels = levels.parse_lossy(asked.as_deref().or(args.levels).unwrap_or_default());
     // Its trace spells out every prompt.
     let levels = levels.add_directive("tokenizers=warn".parse()?);
 
@@ -69,6 +74,10 @@ pub async fn observe(args: &Args, work: impl Future<Output = Result<()>>) -> Res
 }
 
 impl Args {
+    pub fn logging(levels: &'static str) -> Args {
+        Args { levels: Some(levels), ..Args::default() }
+    }
+
     fn provider(&self) -> Result<Option<SdkTracerProvider>> {
         let Some(endpoint) = self.otlp_endpoint.as_ref().filter(|url| !url.is_empty()) else {
             return Ok(None);

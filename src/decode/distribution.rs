@@ -10,6 +10,9 @@ use std::cmp::Ordering;
 /// are settled by the first or second.
 const DEPTHS: [f32; 7] = [3.0, 6.0, 9.0, 12.0, 16.0, 24.0, f32::INFINITY];
 
+/// Below this weight the curve of the sorted probabilities has no bend that matters.
+const FLAT_TAIL: f32 = 1e-5;
+
 #[derive(Clone, Copy)]
 struct Candidate {
     token: TokenId,
@@ -81,6 +84,11 @@ impl<'a> Distribution<'a> {
         })
     }
 
+    /// The vocabulary's.
+    pub fn size(&self) -> usize {
+        self.logits.len()
+    }
+
     /// The `count` likeliest tokens, best first, or as many as are possible.
     pub fn best(&mut self, count: usize) -> Vec<TokenId> {
         self.search_until(|head| head.len() >= count);
@@ -116,6 +124,22 @@ impl<'a> Distribution<'a> {
         self.close();
     }
 
+    /// Keeps the tokens before the place where the curve of the sorted probabilities has done
+    /// `share` of its bending.
+    pub fn keep_tail_free(&mut self, share: f32) {
+        self.search_until(|head| head.iter().filter(|c| c.weight < FLAT_TAIL).count() >= 3);
+        self.head.sort_unstable_by(likelier_first);
+        let bend =
+            |[a, b, c]: &[Candidate; 3]| f64::from(a.weight - 2.0 * b.weight + c.weight).abs();
+        let mut left = f64::from(share) * self.head.array_windows().map(bend).sum::<f64>();
+        let tail = self.head.array_windows().position(|three| {
+            left -= bend(three);
+            left < 0.0
+        });
+        self.head.truncate(tail.unwrap_or(usize::MAX).max(1));
+        self.close();
+    }
+
     /// Keeps the fewest tokens that together have `share` of the probability.
     pub fn keep_top_p(&mut self, share: f32) {
         let mass = self.search_share(share.into());
@@ -127,7 +151,8 @@ impl<'a> Distribution<'a> {
     /// Keeps the tokens that have at least `share` of the likeliest one's probability.
     pub fn keep_min_p(&mut self, share: f32) {
         self.search_until(|head| head.iter().any(|candidate| candidate.weight < share));
-        self.head.retain(|candidate| candidate.weight >= share);
+        let likeliest = self.head.iter().map(|candidate| candidate.weight).fold(0.0, f32::max);
+        self.head.retain(|candidate| candidate.weight >= share * likeliest);
         self.close();
     }
 

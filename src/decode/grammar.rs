@@ -39,6 +39,10 @@ impl From<GrammarSource> for TopLevelGrammar {
                         "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ",
                         "lenient": lenient
                     }));
+                    // People leave the type out, and to the letter that allows any number or string.
+                    if schema.contains_key("properties") {
+                        schema.entry("type").or_insert("object".into());
+                    }
                 }
                 TopLevelGrammar::from_json_schema(schema)
             }
@@ -102,6 +106,7 @@ impl GrammarCompiler {
 }
 
 /// A compiled grammar, and how far one reply has got in it.
+#[derive(Clone)]
 pub struct Grammar {
     matcher: Matcher,
     /// Tokens that must come next.
@@ -129,8 +134,20 @@ impl Grammar {
         .map_err(|error| ChoiceError::Grammar(reword(error)))
     }
 
+    /// Unlike the mask, it allows any way of cutting forced text into tokens.
+    pub(super) fn allows(&mut self, token: TokenId) -> bool {
+        match self.matcher.is_stopped() {
+            true => {
+                self.matcher.tok_env().is_ok_and(|t| t.tok_trie().eos_tokens().contains(&token))
+            }
+            false => self.matcher.validate_tokens(&[token]).is_ok_and(|valid| valid == 1),
+        }
+    }
+
     pub(super) fn accept(&mut self, token: TokenId) -> Result<(), ChoiceError> {
-        self.forced.pop_front();
+        if self.forced.pop_front() != Some(token) {
+            self.forced.clear();
+        }
         if self.matcher.is_stopped() {
             return Ok(());
         }
@@ -169,10 +186,12 @@ impl TokenizerEnv for Tokens {
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<TokenId> {
         self.trie.tokenize_with_greedy_fallback(bytes, |text| {
             let vocab = self.model.vocab();
-            let tokens = vocab.tokenize(text, false, false);
-            // This is the middle of a reply, but SentencePiece puts a space before any text.
-            let exact = tokens.iter().flat_map(|&token| vocab.bytes(token)).eq(text.as_bytes());
-            if exact { tokens } else { self.trie.greedy_tokenize(text.as_bytes()) }
+            let spells = |tokens: &Vec<TokenId>| {
+                tokens.iter().flat_map(|&token| vocab.bytes(token)).eq(text.as_bytes())
+            };
+            // Some tokenizers normalize their text.
+            let tokens = vocab.tokenize_sequel(text, false).filter(spells);
+            tokens.unwrap_or_else(|| self.trie.greedy_tokenize(text.as_bytes()))
         })
     }
 }

@@ -1,14 +1,18 @@
 //! From a row of logits to the next piece of a reply: sampling, grammars, text and stop strings.
 
 mod distribution;
+mod draw;
 mod grammar;
+mod penalties;
 mod sampler;
 #[cfg(test)]
 mod tests;
 mod text;
 
+pub use draw::{Draw, DynamicTemperature, Mirostat, MirostatVersion};
 pub use grammar::{Grammar, GrammarCompiler, GrammarError, GrammarSource};
-pub use sampler::{Choice, Draw, Logprobs, Penalties, Sampler, Sampling, Scored};
+pub use penalties::Penalties;
+pub use sampler::{Choice, Logprobs, Sampler, Sampling, Scored};
 pub(crate) use text::ReplyText;
 pub use text::Stops;
 
@@ -19,4 +23,6 @@ pub enum ChoiceError {
     NoToken,
     #[error("the grammar cannot go on: {0}")]
     Grammar(String),
+    #[error("the grammar does not allow token {0} here")]
+    Forbidden(crate::TokenId),
 }

@@ -1,12 +1,11 @@
 //! One sequence's sampler chain: penalties, bias, grammar, temperature, filters and the draw.
 
 use super::distribution::Distribution;
-use super::{ChoiceError, Grammar};
+use super::penalties::History;
+use super::{ChoiceError, Draw, Grammar, Mirostat, Penalties};
 use crate::TokenId;
 use crate::kernels::{Isa, logits};
-use rand::rngs::ChaCha8Rng;
-use rand::{RngExt, SeedableRng};
-use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 /// How each token is chosen. The default takes the likeliest, unchanged.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -18,64 +17,10 @@ pub struct Sampling {
     pub logit_bias: Vec<(TokenId, f32)>,
 }
 
-/// A random choice. The filters apply after the temperature, in the order of the fields.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Draw {
-    /// With a token's position, it alone decides that token's random number.
-    pub seed: u64,
-    /// Above 0.
-    pub temperature: f32,
-    /// 0 is off.
-    pub top_k: usize,
-    /// 1 is off.
-    pub top_p: f32,
-    /// At most 1; 0 is off.
-    pub min_p: f32,
-    /// 1 is off.
-    pub typical_p: f32,
-}
-
-impl Draw {
-    /// A draw from the model's own distribution.
-    pub fn seeded(seed: u64) -> Draw {
-        Draw { seed, temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, typical_p: 1.0 }
-    }
-
-    fn choose(&self, distribution: &mut Distribution, position: usize) -> TokenId {
-        if self.top_k > 0 {
-            distribution.keep_top_k(self.top_k);
-        }
-        if self.top_p < 1.0 {
-            distribution.keep_top_p(self.top_p);
-        }
-        if self.min_p > 0.0 {
-            distribution.keep_min_p(self.min_p.min(1.0));
-        }
-        if self.typical_p < 1.0 {
-            distribution.keep_typical(self.typical_p);
-        }
-        let mut random = ChaCha8Rng::seed_from_u64(self.seed);
-        random.set_stream(position as u64);
-        distribution.quantile(random.random())
-    }
-}
-
-/// What lowers the logit of a token that has been seen.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Penalties {
-    /// Divides it (or multiplies it, if negative) for a token in the prompt or reply. 1 is off.
-    pub repetition: f32,
-    /// TGI's frequency penalty: subtracted times the token's share of the prompt and reply.
-    pub share: f32,
-    /// OpenAI's: subtracted for each time that the reply has the token.
-    pub frequency: f32,
-    /// Subtracted if the reply has the token.
-    pub presence: f32,
-}
-
-impl Default for Penalties {
-    fn default() -> Penalties {
-        Penalties { repetition: 1.0, share: 0.0, frequency: 0.0, presence: 0.0 }
+impl Sampling {
+    /// The same, with other random numbers.
+    pub fn with_seed(self, seed: u64) -> Sampling {
+        Sampling { draw: self.draw.map(|draw| Draw { seed, ..draw }), ..self }
     }
 }
 
@@ -113,12 +58,6 @@ impl Choice {
     }
 }
 
-#[derive(Clone, Copy, Default)]
-struct Seen {
-    anywhere: u32,
-    in_reply: u32,
-}
-
 /// Chooses the tokens of one reply.
 pub struct Sampler {
     isa: Isa,
@@ -126,8 +65,11 @@ pub struct Sampler {
     logprobs: Logprobs,
     grammar: Option<Grammar>,
     /// Kept only if a penalty is on.
-    seen: Option<HashMap<TokenId, Seen>>,
+    history: Option<History>,
+    /// Mirostat's μ. Only tokens of the reply move it, so no guess or preemption can.
+    most_surprise: f32,
     position: usize,
+    spent: Duration,
 }
 
 impl Sampler {
@@ -137,30 +79,53 @@ impl Sampler {
         grammar: Option<Grammar>,
         prompt: &[TokenId],
     ) -> Sampler {
-        let seen = (sampling.penalties != Penalties::default()).then(|| {
-            let mut seen = HashMap::<_, Seen>::new();
-            prompt.iter().for_each(|&token| seen.entry(token).or_default().anywhere += 1);
-            seen
-        });
-        Sampler { isa: Isa::best(), sampling, logprobs, grammar, seen, position: prompt.len() }
+        let mirostat = sampling.draw.and_then(|draw| draw.mirostat);
+        Sampler {
+            isa: Isa::best(),
+            history: History::new(sampling.penalties, prompt),
+            most_surprise: mirostat.map_or(0.0, Mirostat::first_bound),
+            position: prompt.len(),
+            spent: Duration::ZERO,
+            sampling,
+            logprobs,
+            grammar,
+        }
     }
 
     /// Chooses the next token. Leaves `logits` changed.
     pub fn choose(&mut self, logits: &mut [f32]) -> Result<Choice, ChoiceError> {
+        self.timed(|sampler| sampler.run_chain(logits))
+    }
+
+    fn run_chain(&mut self, logits: &mut [f32]) -> Result<Choice, ChoiceError> {
         let own = matches!(self.logprobs, Logprobs::Model { .. }).then(|| logits.to_vec());
         self.adjust(logits)?;
-        let temperature = self.sampling.draw.map_or(1.0, |draw| draw.temperature);
+        let draw = self.sampling.draw;
+        let temperature = draw.map_or(1.0, |draw| draw.temperature_for(self.isa, logits));
         let mut distribution = Distribution::new(self.isa, logits, temperature)?;
-        let token = match self.sampling.draw {
-            Some(draw) => draw.choose(&mut distribution, self.position),
+        // Whether a forced token comes this way depends on the log-probabilities asked for, so it
+        // must not move mirostat.
+        let token = match draw.filter(|_| self.forced_token().is_none()) {
+            Some(draw) => draw.choose(&mut distribution, self.position, &mut self.most_surprise),
             None => distribution.best(1)[0],
         };
-        self.accept(token)?;
+        self.advance(token)?;
         Ok(match (self.logprobs, own) {
             (_, Some(own)) => self.score(&own, token)?,
             (Logprobs::Filtered { top }, _) => Choice::scored(token, &mut distribution, top),
             _ => Choice { token, logprob: None, top: Vec::new() },
         })
+    }
+
+    /// Takes a token that was chosen elsewhere. If the grammar forbids it, nothing changes.
+    pub fn accept(&mut self, token: TokenId) -> Result<(), ChoiceError> {
+        let is_allowed = self.grammar.as_mut().is_none_or(|grammar| grammar.allows(token));
+        if is_allowed { self.advance(token) } else { Err(ChoiceError::Forbidden(token)) }
+    }
+
+    /// The time that its choices have taken.
+    pub fn spent(&self) -> Duration {
+        self.spent
     }
 
     /// What the model makes of a token that is given.
@@ -175,30 +140,28 @@ impl Sampler {
     /// A sampler that draws as this one would at `position`, to guess with another model's logits.
     pub fn twin(&self, position: usize) -> Sampler {
         let sampling = Sampling { draw: self.sampling.draw, ..Sampling::default() };
-        Sampler { position, ..Sampler::new(sampling, Logprobs::None, None, &[]) }
+        Sampler {
+            position,
+            most_surprise: self.most_surprise,
+            ..Sampler::new(sampling, Logprobs::None, None, &[])
+        }
     }
 
     /// The next token, if the grammar settles it and reporting it takes no logits.
     pub fn forced(&mut self) -> Result<Option<Choice>, ChoiceError> {
-        let Some(token) = self.grammar.as_mut().and_then(Grammar::forced) else { return Ok(None) };
+        let Some(token) = self.timed(Sampler::forced_token) else { return Ok(None) };
         let (logprob, top) = match self.logprobs {
             Logprobs::Model { .. } => return Ok(None),
             Logprobs::Filtered { top } => (Some(0.0), top.min(1)),
             Logprobs::None => (None, 0),
         };
-        self.accept(token)?;
+        self.advance(token)?;
         Ok(Some(Choice { token, logprob, top: vec![Scored { id: token, logprob: 0.0 }; top] }))
     }
 
     fn adjust(&mut self, logits: &mut [f32]) -> Result<(), ChoiceError> {
-        let Penalties { repetition, share, frequency, presence } = self.sampling.penalties;
-        for (&token, seen) in self.seen.iter().flatten() {
-            let logit = &mut logits[token as usize];
-            *logit = if *logit < 0.0 { *logit * repetition } else { *logit / repetition };
-            *logit -= share * seen.anywhere as f32 / self.position as f32
-                + frequency * seen.in_reply as f32
-                + presence * seen.in_reply.min(1) as f32;
-            *logit = logit.clamp(f32::MIN, f32::MAX);
+        if let Some(history) = &self.history {
+            history.penalize(logits);
         }
         for &(token, bias) in &self.sampling.logit_bias {
             logits[token as usize] += bias;
@@ -209,12 +172,21 @@ impl Sampler {
         Ok(())
     }
 
-    fn accept(&mut self, token: TokenId) -> Result<(), ChoiceError> {
+    fn forced_token(&mut self) -> Option<TokenId> {
+        self.grammar.as_mut()?.forced()
+    }
+
+    fn timed<T>(&mut self, work: impl FnOnce(&mut Sampler) -> T) -> T {
+        let began = Instant::now();
+        let result = work(self);
+        self.spent += began.elapsed();
+        result
+    }
+
+    fn advance(&mut self, token: TokenId) -> Result<(), ChoiceError> {
         self.position += 1;
-        if let Some(seen) = &mut self.seen {
-            let seen = seen.entry(token).or_default();
-            seen.anywhere += 1;
-            seen.in_reply += 1;
+        if let Some(history) = &mut self.history {
+            history.push(token);
         }
         self.grammar.as_mut().map_or(Ok(()), |grammar| grammar.accept(token))
     }

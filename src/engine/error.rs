@@ -58,6 +58,16 @@ pub enum Invalid {
     Grammar(#[from] GrammarError),
 }
 
+impl Invalid {
+    /// Fails on the first option whose rule, which is given in words, does not hold.
+    pub(crate) fn check_ranges<const N: usize>(
+        rules: [(&'static str, (bool, &'static str)); N],
+    ) -> Result<(), Invalid> {
+        let broken = rules.into_iter().find(|(_, (holds, _))| !holds);
+        broken.map_or(Ok(()), |(name, (_, rule))| Err(Invalid::Range { name, rule }))
+    }
+}
+
 /// A prompt's length in tokens. One that is far too long is not counted to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Count {

@@ -33,7 +33,9 @@ impl Grammars {
 
     /// Does now what the first grammar would otherwise wait for.
     pub fn warm_up(&self) {
-        if let Err(error) = self.compiler() {
+        if self.allowed
+            && let Err(error) = self.compiler()
+        {
             tracing::warn!("Grammars will be refused: {error}");
         }
     }

@@ -4,7 +4,7 @@ use super::chat::ChatTemplate;
 use super::grammar::Grammars;
 use super::tokenizer::Tokenizer;
 use crate::backend::Batching;
-use crate::llama::{self, Kernels, Model, Settings};
+use crate::llama::{self, Kernels, Model, Settings, Vocab};
 use crate::model::fit::{Fit, FitError, Host, Needs, Wishes};
 use crate::model::{Located, check_tokenizer};
 use std::num::NonZeroUsize;
@@ -78,6 +78,10 @@ pub struct Loaded {
 }
 
 impl Loaded {
+    pub fn vocab(&self) -> &Vocab {
+        self.model.vocab()
+    }
+
     /// Blocks while it reads the weights.
     pub fn open(located: Located, options: Options) -> Result<Loaded, LoadError> {
         let Options {

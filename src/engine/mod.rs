@@ -1,33 +1,15 @@
 //! The library's front door: it admits a request, makes it valid, and hands it to the backend.
-//!
-//! ```no_run
-//! use tokenloom::backend::Event;
-//! use tokenloom::engine::{Engine, GenerateRequest, Loaded, Message, Options, Prompt};
-//! use tokenloom::model::Source;
-//! use tokio_stream::StreamExt;
-//!
-//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
-//! let source = Source { gguf: Some("model.gguf".into()), ..Source::default() };
-//! let loaded = Loaded::open(source.locate().await?, Options::default())?;
-//! let engine = Engine::start(loaded).await?;
-//!
-//! let prompt = Prompt::chat([Message::new("user", "Why is the sky blue?")]);
-//! let mut generation = engine.generate(GenerateRequest::new(prompt)).await?;
-//! while let Some(event) = generation.events.next().await {
-//!     if let Event::Token(token) | Event::End(token, _) = event? {
-//!         print!("{}", token.text);
-//!     }
-//! }
-//! # Ok(())
-//! # }
-//! ```
 
 mod chat;
 mod error;
+mod generation;
 mod grammar;
 mod load;
+mod open;
 mod request;
+mod sampling;
 mod schema;
+mod sequence;
 mod spans;
 mod template;
 mod tokenizer;
@@ -35,13 +17,17 @@ mod validate;
 
 pub use chat::{Call, Chat, Message, Part, ReplyParser, Section, Tool, ToolChoice, Tools};
 pub use error::{Count, Error, Invalid};
+pub use generation::Generation;
 pub use load::{Limits, LoadError, Loaded, Options};
+pub use open::OpenError;
 pub use request::{GenerateRequest, Prompt};
+pub use sampling::SamplerOptions;
 pub use schema::close_objects;
+pub use sequence::{Sequence, SequenceError};
 pub use spans::Tokenized;
 
 use crate::TokenId;
-use crate::backend::{Backend, EventStream, LlamaBackend, StartError};
+use crate::backend::{Backend, LlamaBackend, StartError};
 use crate::llama::Vocab;
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -57,18 +43,6 @@ pub struct Engine {
     permits: Arc<Semaphore>,
     /// One for each request that is being validated, which takes a core from the model.
     validators: Arc<Semaphore>,
-}
-
-/// A request that the backend has taken.
-pub struct Generation {
-    /// Dropping it cancels the request.
-    pub events: EventStream,
-    /// Splits the tokens of `events` into reasoning, text and calls.
-    pub parser: ReplyParser,
-    /// Of the prompt, after the chat template.
-    pub prompt_characters: usize,
-    pub prompt_tokens: usize,
-    pub max_new_tokens: usize,
 }
 
 impl Engine {
@@ -94,12 +68,20 @@ impl Engine {
     }
 
     /// Validates a request and queues it. If too many are in flight, it fails without waiting.
-    pub async fn generate(&self, request: GenerateRequest) -> Result<Generation, Error> {
+    pub async fn generate(&self, request: impl Into<GenerateRequest>) -> Result<Generation, Error> {
+        let request = request.into();
         let (request, prompt_characters, parser) =
             self.admit(|loaded, permit| loaded.validate(request, permit)).await?;
         let (prompt_tokens, max_new_tokens) = (request.prompt.len(), request.max_new_tokens);
         let events = self.backend.schedule(request)?;
-        Ok(Generation { events, parser, prompt_characters, prompt_tokens, max_new_tokens })
+        Ok(Generation {
+            events,
+            parser,
+            prompt_characters,
+            prompt_tokens,
+            max_new_tokens,
+            ending: None,
+        })
     }
 
     /// Takes a permit, and does blocking `work` with it once a validation worker is free.
@@ -128,6 +110,7 @@ impl Engine {
         &self.loaded
     }
 
+    /// The model's tokens, and its tokenizer.
     pub fn vocab(&self) -> &Vocab {
         self.loaded.model.vocab()
     }

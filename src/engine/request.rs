@@ -5,6 +5,7 @@ use crate::TokenId;
 use crate::backend::CacheScope;
 use crate::decode::{GrammarSource, Logprobs, Sampling, Stops};
 
+/// A prompt, and how to reply to it.
 #[derive(Clone, Debug)]
 pub struct GenerateRequest {
     pub prompt: Prompt,
@@ -45,6 +46,13 @@ impl GenerateRequest {
     }
 }
 
+impl From<Prompt> for GenerateRequest {
+    fn from(prompt: Prompt) -> GenerateRequest {
+        GenerateRequest::new(prompt)
+    }
+}
+
+/// What a reply follows.
 #[derive(Clone, Debug)]
 pub enum Prompt {
     /// Special tokens that it spells are read as such, and BOS is added if the model wants one.
@@ -55,6 +63,11 @@ pub enum Prompt {
 }
 
 impl Prompt {
+    /// A chat of one message, the user's.
+    pub fn user(text: impl Into<String>) -> Prompt {
+        Prompt::chat([Message::new("user", text)])
+    }
+
     pub fn chat(messages: impl Into<Vec<Message>>) -> Prompt {
         Prompt::Chat(Chat { messages: messages.into(), ..Chat::default() })
     }

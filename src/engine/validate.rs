@@ -5,7 +5,7 @@ use super::tokenizer::{Origin, Overflow};
 use super::{Chat, Error, GenerateRequest, Invalid, Loaded, Prompt, ReplyParser};
 use crate::TokenId;
 use crate::backend::Request;
-use crate::decode::{Draw, Grammar, GrammarSource, Logprobs, Sampling, Stops};
+use crate::decode::{Grammar, GrammarSource, Logprobs, Stops};
 use std::cell::Cell;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -20,12 +20,15 @@ impl Loaded {
         permit: OwnedSemaphorePermit,
     ) -> Result<(Request, usize, ReplyParser), Error> {
         let GenerateRequest { sampling, logprobs, mut stops, cache_scope, .. } = request;
-        check_ranges(&sampling, request.max_new_tokens)?;
+        self.check_sampling(&sampling)?;
+        if request.max_new_tokens == Some(0) {
+            return Err(Invalid::Range { name: "max_new_tokens", rule: "strictly positive" }.into());
+        }
         stops.strings.retain(|stop| !stop.is_empty());
         self.check_limits(&stops, logprobs)?;
 
         let (prompt, characters, mut layout) = self.tokenize(request.prompt, request.truncate)?;
-        self.check_ids(prompt.iter().chain(sampling.logit_bias.iter().map(|(id, _)| id)))?;
+        self.check_ids(&prompt)?;
         let limit = self.fit.max_total_tokens;
         let room = limit - prompt.len();
         let max_new_tokens = request.max_new_tokens.unwrap_or(room);
@@ -140,33 +143,12 @@ impl Loaded {
         }
     }
 
-    fn check_ids<'a>(&self, mut ids: impl Iterator<Item = &'a TokenId>) -> Result<(), Invalid> {
+    pub(super) fn check_ids<'a>(
+        &self,
+        ids: impl IntoIterator<Item = &'a TokenId>,
+    ) -> Result<(), Invalid> {
         let size = self.model.vocab().size();
-        let unknown = ids.find(|&&id| id as usize >= size);
+        let unknown = ids.into_iter().find(|&&id| id as usize >= size);
         unknown.map_or(Ok(()), |&id| Err(Invalid::UnknownToken { id, size }))
     }
-}
-
-/// Each rule is written so that NaN and infinity break it.
-fn check_ranges(sampling: &Sampling, max_new_tokens: Option<usize>) -> Result<(), Invalid> {
-    let Sampling { draw, penalties, logit_bias } = sampling;
-    let draw = draw.unwrap_or(Draw::seeded(0));
-    let positive = |x: f32| (x > 0.0 && x.is_finite(), "strictly positive");
-    let mass = |x: f32| (x > 0.0 && x <= 1.0, "> 0.0 and <= 1.0");
-    let penalty = |x: f32| (x.abs() <= 2.0, ">= -2.0 and <= 2.0");
-    let biases = logit_bias.iter().all(|(_, bias)| bias.abs() <= 100.0);
-    let rules = [
-        ("temperature", positive(draw.temperature)),
-        ("repetition_penalty", positive(penalties.repetition)),
-        ("frequency_penalty", penalty(penalties.share)),
-        ("frequency_penalty", penalty(penalties.frequency)),
-        ("presence_penalty", penalty(penalties.presence)),
-        ("top_p", mass(draw.top_p)),
-        ("typical_p", mass(draw.typical_p)),
-        ("min_p", ((0.0..=1.0).contains(&draw.min_p), ">= 0.0 and <= 1.0")),
-        ("logit_bias", (biases, ">= -100 and <= 100")),
-        ("max_new_tokens", (max_new_tokens != Some(0), "strictly positive")),
-    ];
-    let broken = rules.into_iter().find(|(_, (holds, _))| !holds);
-    broken.map_or(Ok(()), |(name, (_, rule))| Err(Invalid::Range { name, rule }))
 }

@@ -43,6 +43,27 @@ pub fn mass(isa: Isa, logits: &[f32], peak: f32, sharpness: f32) -> f64 {
     })
 }
 
+/// In nats, of the softmax of the logits.
+pub fn entropy(isa: Isa, logits: &[f32], peak: f32) -> f64 {
+    let (whole, last) = vectors(logits);
+    let weighted = vectorize!(isa, |s| {
+        // Without a floor, an impossible token would add infinity times zero.
+        let (peak, scale, floor) = (s.splat(peak), s.splat(LOG2_E), s.splat(-80.0));
+        let mut total = 0.0;
+        for run in whole.chunks(64).chain([&[last][..]]) {
+            let mut sum = s.splat(0.0);
+            for vector in run {
+                let depth = s.max(s.sub(s.load(vector), peak), floor);
+                sum = s.mul_add(s.exp2(s.mul(depth, scale)), depth, sum);
+            }
+            total += f64::from(s.lanes(s.fold(sum, Fold::Sum))[0]);
+        }
+        total
+    });
+    let mass = mass(isa, logits, peak, 1.0);
+    mass.ln() - weighted / mass
+}
+
 /// Calls `found` with the index of each logit in `band`, in order.
 pub fn find(isa: Isa, logits: &[f32], band: Range<f32>, mut found: impl FnMut(usize)) {
     let (whole, last) = vectors(logits);

@@ -11,6 +11,8 @@ mod model;
 mod placement;
 mod projector;
 mod quantize;
+#[cfg(test)]
+pub(crate) mod reference;
 mod settings;
 mod vocab;
 

@@ -110,6 +110,11 @@ impl Vocab {
         unsafe { sys::llama_vocab_eos(self.raw) }.try_into().ok()
     }
 
+    /// The token for a line break by itself.
+    pub fn newline(&self) -> Option<TokenId> {
+        self.byte_tokens[usize::from(b'\n')]
+    }
+
     /// Splits `text` into tokens. `add_special` adds the markers, such as BOS, that the model wants
     /// around a raw prompt; `parse_special` reads markers that the text spells out. There are no
     /// tokens if the vocabulary cannot spell the text.
@@ -138,7 +143,7 @@ impl Vocab {
     }
 
     /// Tokenizes the middle of a text, without the space that SentencePiece puts before any text.
-    fn tokenize_sequel(&self, piece: &str, parse_special: bool) -> Option<Vec<TokenId>> {
+    pub(crate) fn tokenize_sequel(&self, piece: &str, parse_special: bool) -> Option<Vec<TokenId>> {
         let mut tokens = self.tokenize_piece(piece, false, parse_special)?;
         let spelled = tokens.iter().flat_map(|&token| self.bytes(token));
         let spaces = piece.bytes().take_while(|&byte| byte == b' ').count();

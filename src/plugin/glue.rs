@@ -63,12 +63,11 @@ macro_rules! tgi_backend {
                     max_total_new_tokens: stopping.max_total_new_tokens as usize,
                     do_sample: parameters.do_sample,
                     draw: $crate::decode::Draw {
-                        seed: parameters.seed,
                         temperature: parameters.temperature,
                         top_k: parameters.top_k as usize,
                         top_p: parameters.top_p,
-                        min_p: 0.0,
                         typical_p: parameters.typical_p,
+                        ..$crate::decode::Draw::seeded(parameters.seed)
                     },
                     repetition_penalty: parameters.repetition_penalty,
                     frequency_penalty: parameters.frequency_penalty,

@@ -108,7 +108,11 @@ pub const FOREIGN: &Unsupported = &[
     ("prompt_logprobs", &["false"]),
     ("truncate_prompt_tokens", &[]),
     ("use_beam_search", &[]),
-    ("mirostat", &[]),
+    ("dry_multiplier", &[]),
+    ("xtc_probability", &[]),
+    ("top_n_sigma", &["-1", "0"]),
+    ("n_probs", &[]),
+    ("grammar_lazy", &[]),
 ];
 
 pub fn refuse(options: &Value, unsupported: &Unsupported) -> Result<(), Failure> {

@@ -2,7 +2,7 @@
 
 use crate::backend::GenerationError;
 use crate::decode::ChoiceError;
-use crate::engine::Error;
+use crate::engine::{Error, Invalid};
 use axum::http::StatusCode;
 use std::fmt::Display;
 
@@ -19,6 +19,12 @@ pub enum Failure {
     /// The worker died in the middle of a reply.
     #[error("Incomplete generation")]
     Incomplete,
+}
+
+impl From<Invalid> for Failure {
+    fn from(invalid: Invalid) -> Failure {
+        Failure::Engine(invalid.into())
+    }
 }
 
 impl Failure {

@@ -53,11 +53,8 @@ impl Format {
             }
             schema => schema,
         };
-        let fields = schema.as_object_mut();
-        let fields = fields.ok_or_else(|| invalid("a schema must be a JSON object".into()))?;
-        // TGI's users leave the type out, and to the letter that would allow any number or string.
-        if fields.contains_key("properties") {
-            fields.entry("type").or_insert("object".into());
+        if !schema.is_object() {
+            return Err(invalid("a schema must be a JSON object".into()));
         }
         // TGI allows no key that is not listed. OpenAI's users say so when they mean it.
         if is_tgis {

@@ -5,4 +5,5 @@ mod engine;
 mod http;
 mod models;
 mod plugin;
+mod run;
 mod support;

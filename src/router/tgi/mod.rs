@@ -65,7 +65,8 @@ async fn respond(app: State, call: Request, route: Route) -> Result<Response, Er
 
 async fn start(app: &State, call: Call, route: Route) -> Result<(Writer, Replies), Failure> {
     let max_best_of = app.admissible(app.options.max_best_of);
-    let (requests, shown) = call.requests(route, max_best_of).map_err(refused)?;
+    let (requests, shown) =
+        call.requests(route, max_best_of, app.engine.vocab()).map_err(refused)?;
     let replies = Replies::start(&app.engine, requests).await?;
     Ok((Writer { engine: app.engine.clone(), shown }, replies))
 }

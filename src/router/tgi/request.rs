@@ -2,17 +2,17 @@
 
 use super::Route;
 use crate::backend::CacheScope;
-use crate::decode::{Draw, Logprobs, Penalties, Sampling, Stops};
-use crate::engine::{GenerateRequest, Prompt};
+use crate::decode::{Logprobs, Sampling, Stops};
+use crate::engine::{GenerateRequest, Invalid, Prompt, SamplerOptions};
+use crate::llama::Vocab;
 use crate::router::body::{self, Body, Unsupported};
 use crate::router::failure::Failure;
 use crate::router::grammar::Format;
 use serde::Deserialize;
+use std::mem;
 
 /// What callers bring along from OpenAI's dialect.
 const UNSUPPORTED: &Unsupported = &[
-    ("presence_penalty", &[]),
-    ("logit_bias", &[]),
     ("response_format", &[]),
     ("max_tokens", &[]),
     ("n", &["1"]),
@@ -36,13 +36,8 @@ pub struct Parameters {
     best_of: usize,
     do_sample: bool,
     seed: Option<u64>,
-    temperature: Option<f32>,
-    top_k: Option<i32>,
-    top_p: Option<f32>,
-    min_p: f32,
-    typical_p: Option<f32>,
-    repetition_penalty: Option<f32>,
-    frequency_penalty: f32,
+    #[serde(skip)]
+    samplers: SamplerOptions,
     max_new_tokens: Option<usize>,
     pub truncate: Option<usize>,
     #[serde(alias = "stop_sequences")]
@@ -72,7 +67,14 @@ impl Call {
             body::refuse(parameters, UNSUPPORTED)?;
             body::refuse(parameters, body::FOREIGN)?;
         }
-        Ok(Call { cache_scope, ..body::parse(&json)? })
+        #[derive(Deserialize)]
+        struct Samplers {
+            #[serde(default)]
+            parameters: SamplerOptions,
+        }
+        let mut call = Call { cache_scope, ..body::parse(&json)? };
+        call.parameters.samplers = body::parse::<Samplers>(&json)?.parameters;
+        Ok(call)
     }
 
     /// One request, or `best_of` that differ in their seeds.
@@ -80,20 +82,16 @@ impl Call {
         self,
         route: Route,
         max_best_of: usize,
+        vocab: &Vocab,
     ) -> Result<(Vec<GenerateRequest>, Shown), Failure> {
         let streams = route.streams(&self);
         let Call { inputs, parameters, cache_scope, .. } = self;
-        let draw = parameters.draw()?;
-        parameters.check(streams, draw.is_some(), max_best_of)?;
+        let sampling = parameters.sampling(vocab)?;
+        parameters.check(streams, sampling.draw.is_some(), max_best_of)?;
         let Parameters { best_of, decoder_input_details, top_n_tokens: top, .. } = parameters;
         let details = parameters.details || decoder_input_details;
         let full_text = parameters.return_full_text.unwrap_or(route == Route::Root);
         let prefix = if full_text { inputs.clone() } else { String::new() };
-        let penalties = Penalties {
-            repetition: parameters.repetition_penalty.unwrap_or(1.0),
-            share: parameters.frequency_penalty,
-            ..Penalties::default()
-        };
         let is_scored = streams || details || best_of > 1 || top > 0;
         let request = GenerateRequest {
             shortens_reply: false,
@@ -101,7 +99,7 @@ impl Call {
             adapter: parameters.adapter_id.filter(|name| !name.is_empty()),
             truncate: parameters.truncate,
             max_new_tokens: parameters.max_new_tokens,
-            sampling: Sampling { draw, penalties, logit_bias: Vec::new() },
+            sampling,
             logprobs: if is_scored { Logprobs::Filtered { top } } else { Logprobs::None },
             stops: Stops { strings: parameters.stop, keep: true },
             grammar: parameters.grammar.map_or(Ok(None), Format::grammar)?,
@@ -141,23 +139,19 @@ impl Parameters {
     }
 
     /// Any setting that shapes the distribution turns sampling on. The seed is left open.
-    fn draw(&self) -> Result<Option<Draw>, Failure> {
-        for (name, mass) in [("top_p", self.top_p), ("typical_p", self.typical_p)] {
-            if mass.is_some_and(|mass| mass <= 0.0 || mass >= 1.0) {
-                return Err(Failure::invalid(format!("`{name}` must be > 0.0 and < 1.0")));
-            }
-        }
-        if self.top_k.is_some_and(|top_k| top_k <= 0) {
-            return Err(Failure::invalid("`top_k` must be strictly positive"));
-        }
-        let draw = Draw {
-            seed: 0,
-            temperature: self.temperature.unwrap_or(1.0),
-            top_k: self.top_k.unwrap_or(0) as usize,
-            top_p: self.top_p.unwrap_or(1.0),
-            min_p: self.min_p,
-            typical_p: self.typical_p.unwrap_or(1.0),
-        };
-        Ok((self.do_sample || draw != Draw::seeded(0)).then_some(draw))
+    fn sampling(&self, vocab: &Vocab) -> Result<Sampling, Failure> {
+        let SamplerOptions { temperature, top_k, top_p, typical_p, .. } = self.samplers;
+        let is_inside = |mass: f32| mass > 0.0 && mass < 1.0;
+        // TGI has no value for "off".
+        Invalid::check_ranges([
+            ("top_p", (top_p.is_none_or(is_inside), "> 0.0 and < 1.0")),
+            ("typical_p", (typical_p.is_none_or(is_inside), "> 0.0 and < 1.0")),
+            ("top_k", (top_k.is_none_or(|k| k > 0), "strictly positive")),
+            ("temperature", (temperature.is_none_or(|t| t > 0.0), "strictly positive")),
+        ])?;
+        let mut sampling = self.samplers.sampling(0, vocab)?;
+        sampling.draw.take_if(|draw| !self.do_sample && draw.is_plain());
+        sampling.penalties.share = mem::take(&mut sampling.penalties.frequency);
+        Ok(sampling)
     }
 }

@@ -10,7 +10,7 @@ use tokenloom::TokenId;
 use tokenloom::backend::{
     Backend, Batching, Event, EventStream, LlamaBackend, Request, StartError, Summary, Token,
 };
-use tokenloom::decode::{Draw, Logprobs, Sampling};
+use tokenloom::decode::{Draw, Logprobs, Mirostat, MirostatVersion, Penalties, Sampling};
 use tokenloom::kernels::Isa;
 use tokenloom::llama::{Kernels, Model};
 use tokenloom::model::fit::Fit;
@@ -69,14 +69,22 @@ impl Setup {
     }
 }
 
-/// A request whose log-probabilities show a change in any logit. Odd seeds sample.
+/// A request whose log-probabilities show a change in any logit. Odd seeds sample, and half of
+/// those with samplers that keep a state.
 fn request(prompt: &[TokenId], max_new_tokens: usize, seed: u64) -> Request {
-    let draw =
-        (seed % 2 == 1).then(|| Draw { temperature: 0.8, top_p: 0.95, ..Draw::seeded(seed) });
+    let version = if seed % 8 == 3 { MirostatVersion::One } else { MirostatVersion::Two };
+    let mirostat = (seed % 4 == 3).then_some(Mirostat { version, tau: 1.0, eta: 0.5 });
+    let draw = Draw { temperature: 0.8, top_p: 0.95, mirostat, ..Draw::seeded(seed) };
+    let penalties = Penalties { presence: 0.3, window: Some(9), ..Penalties::default() };
+    let penalties = mirostat.map_or(Penalties::default(), |_| penalties);
     Request {
         prompt: prompt.to_vec(),
         max_new_tokens,
-        sampling: Sampling { draw, ..Sampling::default() },
+        sampling: Sampling {
+            draw: (seed % 2 == 1).then_some(draw),
+            penalties,
+            ..Sampling::default()
+        },
         logprobs: Logprobs::Model { top: 3 },
         ..Request::default()
     }

@@ -10,6 +10,7 @@ mod messages;
 mod openai;
 mod operations;
 mod responses;
+mod samplers;
 mod tgi;
 mod tgi_routes;
 mod tools;

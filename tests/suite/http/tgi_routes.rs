@@ -111,8 +111,8 @@ fn foreign_parameters_are_refused_unless_they_change_nothing() {
         ("ignore_eos", json!(true), json!(false)),
         ("min_tokens", json!(2), json!(0)),
         ("guided_json", json!({"type": "object"}), json!(null)),
-        ("presence_penalty", json!(0.5), json!(0.0)),
-        ("logit_bias", json!({"65": 1}), json!({})),
+        ("dry_multiplier", json!(0.5), json!(0.0)),
+        ("response_format", json!({"type": "text"}), json!({})),
     ] {
         server.post("/generate", &generate("a", json!({name: value}))).assert_refused(422, name);
         server.post("/generate", &generate("a", json!({name: harmless}))).ok();
