@@ -8,7 +8,7 @@ mod limits;
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 use std::{env, thread};
-use tokenloom::kernels::product::{self, BLOCK, Block, Format, MAX_TOKENS, PANEL_ROWS, Tile};
+use tokenloom::kernels::product::{self, Format, MAX_TOKENS, PANEL_ROWS, Tile};
 use tokenloom::kernels::{Isa, Line};
 
 const COLUMNS: usize = 2048;
@@ -45,13 +45,11 @@ fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
-fn input(isa: Isa, format: Format, tokens: usize) -> Vec<Block> {
+fn input(isa: Isa, format: Format, tokens: usize) -> Vec<i32> {
     let row: Vec<f32> = (0..COLUMNS).map(|i| (i as f32).sin()).collect();
-    let mut blocks = vec![Block::default(); tokens * COLUMNS / BLOCK];
-    product::quantize(isa, format.encoding(), &row, |i, block| {
-        blocks[i * tokens..][..tokens].fill(block)
-    });
-    blocks
+    let mut words = Vec::new();
+    product::encode(isa, format.encoding(), &row, |_, block| words.extend(block.repeat(tokens)));
+    words
 }
 
 fn main() -> std::io::Result<()> {
@@ -83,7 +81,7 @@ fn main() -> std::io::Result<()> {
         "{}, {threads} threads: reads {bytes:.0} GB/s, peak {operations:.0} GOP/s",
         isa.name()
     );
-    println!("format  tokens    GB/s  of memory   GOP/s  of peak");
+    println!("format        tokens    GB/s  of memory   GOP/s  of peak");
 
     for format in formats {
         let panel_lines = format.panel_lines(COLUMNS);
@@ -108,7 +106,7 @@ fn main() -> std::io::Result<()> {
             };
             let rounds: Vec<[f64; 4]> = (0..ROUNDS).map(round).collect();
             let [a, b, c, d] = [0, 1, 2, 3].map(|i| median(rounds.iter().map(|r| r[i]).collect()));
-            println!("{:<6} {tokens:7} {a:7.1} {b:9.0}% {c:7.0} {d:7.0}%", format!("{format:?}"));
+            println!("{:<12} {tokens:7} {a:7.1} {b:9.0}% {c:7.0} {d:7.0}%", format!("{format:?}"));
         }
     }
     Ok(())

@@ -95,8 +95,14 @@ unsafe extern "C" fn compute(backend: ggml_backend_t, graph: *mut ggml_cgraph) -
     // copy of the graph keeps the use counts, by which ggml fuses its own nodes.
     unsafe {
         let this = &mut *backend.cast::<Backend>();
-        let nodes =
-            this.program.prepare(Device::of(this.base.device), &*graph, this.threads as usize);
+        let device = Device::of(this.base.device);
+        let nodes = match this.program.prepare(device, &*graph, this.threads as usize) {
+            Ok(nodes) => nodes,
+            Err(error) => {
+                tracing::error!("{error}");
+                return GGML_STATUS_FAILED;
+            }
+        };
         let (size, nodes) = (nodes.len() as c_int, nodes.as_mut_ptr());
         let mut ours = ggml_cgraph { size, n_nodes: size, nodes, ..graph.read() };
         let ours = (&raw mut ours).cast();

@@ -1,12 +1,15 @@
 //! The device's memory: huge pages, holding tensors either as they are or packed in panels.
 
+use super::cells::Pools;
 use super::ffi::*;
-use super::tensor::{Rows, Tensor};
-use super::{Device, name};
+use super::matrix::Matrix;
+use super::tensor::Tensor;
+use super::{Device, NAME, name};
 use crate::kernels::Line;
-use crate::kernels::product::{Format, PANEL_ROWS};
 use memmap2::MmapMut;
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{ptr, slice};
 
 pub const PLAIN: ggml_backend_buffer_type_i = ggml_backend_buffer_type_i {
@@ -28,63 +31,29 @@ pub const PACKED: ggml_backend_buffer_type_i = ggml_backend_buffer_type_i {
     ..PLAIN
 };
 
-/// A packed matrix.
-#[derive(Clone, Copy)]
-pub struct Matrix<'a> {
-    pub format: Format,
-    pub rows: usize,
-    columns: usize,
-    tensor: Tensor<'a>,
+/// A buffer's context.
+struct Memory {
+    bytes: MmapMut,
+    pools: Mutex<Pools>,
 }
 
-impl<'a> Matrix<'a> {
-    /// How the packed buffer type holds a tensor. `None` is unchanged, as for a LoRA's matrices.
-    fn new(tensor: Tensor<'a>) -> Option<Matrix<'a>> {
-        let format = match tensor.type_ {
-            GGML_TYPE_Q4_0 => Format::Q4_0,
-            GGML_TYPE_Q8_0 => Format::Q8_0,
-            GGML_TYPE_Q4_K => Format::Q4_K,
-            GGML_TYPE_Q5_K => Format::Q5_K,
-            GGML_TYPE_Q6_K => Format::Q6_K,
-            _ => return None,
-        };
-        let [columns, rows, 1, 1] = tensor.shape() else { return None };
-        Some(Matrix { format, rows, columns, tensor })
+impl<'a> Tensor<'a> {
+    /// The record of pools that this tensor belongs in, if it lasts and is not a weight.
+    pub fn pools(self) -> Option<MutexGuard<'a, Pools>> {
+        let buffer = self.buffer().filter(|b| b.usage == GGML_BACKEND_BUFFER_USAGE_ANY)?;
+        // SAFETY: a buffer's type outlives it, and its name is a terminated string.
+        let is_ours = unsafe { CStr::from_ptr(ggml_backend_buft_name(buffer.buft)) } == NAME;
+        // SAFETY: only `allocate` makes a buffer of that name, and it outlives its tensors.
+        let pools = is_ours.then(|| unsafe { &(*buffer.context.cast::<Memory>()).pools })?;
+        Some(pools.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    pub fn panels(&self) -> usize {
-        self.rows.div_ceil(PANEL_ROWS)
-    }
-
-    fn lines(&self) -> usize {
-        self.panels() * self.format.panel_lines(self.columns)
-    }
-
-    /// # Safety
-    /// The matrix has been loaded.
-    pub unsafe fn panel(&self, index: usize) -> &'a [Line] {
-        // SAFETY: `packed_size` has reserved so many lines, and only loading writes them.
-        let all = unsafe { slice::from_raw_parts(self.tensor.data.cast(), self.lines()) };
-        let lines = self.format.panel_lines(self.columns);
-        &all[index * lines..][..lines]
-    }
-}
-
-impl Device {
-    /// The packed matrix that a tensor is, or is a view of.
-    pub(super) fn matrix<'a>(&self, tensor: Tensor<'a>) -> Option<Matrix<'a>> {
-        let base = tensor.base();
-        (base.buffer()?.buft == self.extra_types[0]).then(|| Matrix::new(base))?
-    }
-
-    /// The matrix and the input of a node that is a plain product with a whole packed matrix.
-    pub(super) fn product<'a>(&self, node: Tensor<'a>) -> Option<(Matrix<'a>, Rows)> {
-        let (weights, input) = (node.source(0)?, node.source(1)?);
-        let plain = node.op == GGML_OP_MUL_MAT && node.op_params[1] == GGML_HINT_NONE as i32;
-        if !plain || weights != weights.base() {
-            return None;
+    /// Calls `visit` with each piece of some of its `bytes`: where it lies, and its part of them.
+    fn pieces(self, bytes: Range<usize>, writes: bool, visit: impl FnMut(*mut u8, Range<usize>)) {
+        match self.base().pools() {
+            Some(mut pools) => pools.visit(self, bytes, writes, visit),
+            None => Pools::default().visit(self, bytes, writes, visit),
         }
-        Some((self.matrix(weights)?, Rows::new(input, 1)?))
     }
 }
 
@@ -100,20 +69,25 @@ extern "C" fn is_host(_: ggml_backend_buffer_type_t) -> bool {
     true
 }
 
-unsafe extern "C" fn packed_size(_: ggml_backend_buffer_type_t, raw: *const ggml_tensor) -> usize {
-    // SAFETY: ggml passes a live tensor.
-    let tensor = unsafe { Tensor::new(raw) };
-    Matrix::new(tensor).map_or(tensor.extent().len(), |matrix| matrix.lines() * size_of::<Line>())
+unsafe extern "C" fn packed_size(
+    kind: ggml_backend_buffer_type_t,
+    raw: *const ggml_tensor,
+) -> usize {
+    // SAFETY: ggml passes our buffer type, and a live tensor.
+    let (device, tensor) =
+        unsafe { (Device::of(ggml_backend_buft_get_device(kind)), Tensor::new(raw)) };
+    let matrix = Matrix::new(tensor, device.isa);
+    matrix.map_or(tensor.extent().len(), |matrix| matrix.lines() * size_of::<Line>())
 }
 
 unsafe extern "C" fn allocate(
     buffer_type: ggml_backend_buffer_type_t,
     size: usize,
 ) -> ggml_backend_buffer_t {
-    let Ok(memory) = MmapMut::map_anon(size) else { return ptr::null_mut() };
+    let Ok(bytes) = MmapMut::map_anon(size) else { return ptr::null_mut() };
     // Only a hint. The cells of a sequence lie far apart, and would each cost a walk of the tables.
     #[cfg(target_os = "linux")]
-    let _ = memory.advise(memmap2::Advice::HugePage);
+    let _ = bytes.advise(memmap2::Advice::HugePage);
     let iface = ggml_backend_buffer_i {
         free_buffer: Some(free),
         get_base: Some(base),
@@ -127,14 +101,14 @@ unsafe extern "C" fn allocate(
         clear: Some(clear),
         reset: None,
     };
-    let context = Box::into_raw(Box::new(memory)).cast();
+    let context = Box::into_raw(Box::new(Memory { bytes, pools: Mutex::default() })).cast();
     // SAFETY: the callbacks take `context` for what it is.
     unsafe { ggml_backend_buffer_init(buffer_type, iface, context, size) }
 }
 
 /// # Safety
 /// `buffer` came from `allocate`, as it has in every call that ggml makes to the callbacks below.
-unsafe fn memory(buffer: ggml_backend_buffer_t) -> *mut MmapMut {
+unsafe fn memory(buffer: ggml_backend_buffer_t) -> *mut Memory {
     // SAFETY: the caller's promise.
     unsafe { (*buffer.cast::<ggml_backend_buffer>()).context.cast() }
 }
@@ -146,12 +120,12 @@ unsafe extern "C" fn free(buffer: ggml_backend_buffer_t) {
 
 unsafe extern "C" fn base(buffer: ggml_backend_buffer_t) -> *mut c_void {
     // SAFETY: ggml passes our buffer.
-    unsafe { (*memory(buffer)).as_mut_ptr().cast() }
+    unsafe { (*memory(buffer)).bytes.as_mut_ptr().cast() }
 }
 
 unsafe extern "C" fn clear(buffer: ggml_backend_buffer_t, value: u8) {
     // SAFETY: ggml passes our buffer, and runs no graph on it meanwhile.
-    let memory = unsafe { &mut *memory(buffer) };
+    let memory = unsafe { &mut (*memory(buffer)).bytes };
     // Pages that are given back read as zeros, so a KV pool costs nothing until it is used.
     #[cfg(target_os = "linux")]
     // SAFETY: the mapping is private and anonymous, and nothing else borrows it.
@@ -185,7 +159,9 @@ unsafe extern "C" fn set_tensor(
     // `packed_size`, and passes `size` bytes from elsewhere.
     unsafe {
         let Some(matrix) = packed(buffer, tensor) else {
-            return (*tensor).data.byte_add(offset).copy_from_nonoverlapping(data, size);
+            return Tensor::new(tensor).pieces(offset..offset + size, true, |place, part| {
+                place.copy_from_nonoverlapping(data.byte_add(part.start).cast(), part.len())
+            });
         };
         assert_eq!(size, matrix.tensor.extent().len(), "a packed matrix is written whole");
         let panels = slice::from_raw_parts_mut((*tensor).data.cast(), matrix.lines());
@@ -203,7 +179,9 @@ unsafe extern "C" fn get_tensor(
     // SAFETY: ggml has checked the range against the tensor, and passes room for `size` bytes.
     unsafe {
         assert!(packed(buffer, tensor).is_none(), "a packed matrix cannot be read back");
-        data.copy_from_nonoverlapping((*tensor).data.byte_add(offset), size);
+        Tensor::new(tensor).pieces(offset..offset + size, false, |place, part| {
+            place.copy_to_nonoverlapping(data.byte_add(part.start).cast(), part.len())
+        });
     }
 }
 
@@ -215,5 +193,8 @@ unsafe extern "C" fn fill_tensor(
     size: usize,
 ) {
     // SAFETY: ggml has checked the range against the tensor.
-    unsafe { (*tensor).data.byte_add(offset).write_bytes(value, size) };
+    unsafe {
+        let fill = |place: *mut u8, part: Range<usize>| place.write_bytes(value, part.len());
+        Tensor::new(tensor).pieces(offset..offset + size, true, fill);
+    }
 }

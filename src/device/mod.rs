@@ -7,8 +7,10 @@
 
 mod backend;
 mod buffer;
+mod cells;
 mod crew;
 mod ffi;
+mod matrix;
 mod program;
 mod stage;
 mod tensor;
@@ -19,6 +21,8 @@ use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{mem, ptr};
 use tensor::Tensor;
+
+const NAME: &CStr = c"tokenloom";
 
 /// The objects that ggml sees. The `context` of each points back here.
 pub struct Device {
@@ -122,10 +126,15 @@ impl Device {
         // SAFETY: its `context` points to the whole.
         unsafe { &*(*handle.cast::<ggml_backend_device>()).context.cast() }
     }
+
+    fn plain_type(&self) -> ggml_backend_buffer_type_t {
+        // ggml never writes to a buffer type.
+        ptr::from_ref(&self.plain).cast_mut().cast()
+    }
 }
 
 extern "C" fn name<T>(_: *mut T) -> *const c_char {
-    c"tokenloom".as_ptr()
+    NAME.as_ptr()
 }
 
 extern "C" fn device_count(_: ggml_backend_reg_t) -> usize {
@@ -171,8 +180,8 @@ unsafe extern "C" fn properties(device: ggml_backend_dev_t, out: *mut ggml_backe
 }
 
 unsafe extern "C" fn default_type(device: ggml_backend_dev_t) -> ggml_backend_buffer_type_t {
-    // SAFETY: ggml passes our device, and never writes to a buffer type.
-    ptr::from_ref(&unsafe { Device::of(device) }.plain).cast_mut().cast()
+    // SAFETY: ggml passes our device.
+    unsafe { Device::of(device) }.plain_type()
 }
 
 unsafe extern "C" fn supports_type(

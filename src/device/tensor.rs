@@ -135,7 +135,17 @@ pub struct Rows {
 impl Rows {
     /// A row is the first `dimensions` (1 or 2), which must be dense.
     pub fn new(tensor: Tensor, dimensions: usize) -> Option<Rows> {
-        let ([n0, n1, n2, n3], [s0, s1, s2, s3]) = (tensor.shape(), tensor.nb);
+        Rows::in_order(tensor, dimensions, [0, 1, 2, 3])
+    }
+
+    /// For a tensor that has been permuted for attention: a row is all the heads of a token.
+    pub fn of_heads(tensor: Tensor) -> Option<Rows> {
+        Rows::in_order(tensor, 2, [0, 2, 1, 3])
+    }
+
+    fn in_order(tensor: Tensor, dimensions: usize, order: [usize; 4]) -> Option<Rows> {
+        let [[n0, n1, n2, n3], [s0, s1, s2, s3]] =
+            [tensor.shape(), tensor.nb].map(|sizes| order.map(|i| sizes[i]));
         let (width, mut counts, mut strides) = match dimensions {
             1 => (n0, [n1, n2, n3], [s1, s2, s3]),
             _ if s1 == n0 * s0 || n1 == 1 => (n0 * n1, [n2, n3, 1], [s2, s3, 0]),
@@ -147,7 +157,7 @@ impl Rows {
         }) {
             (counts, strides) = ([counts.iter().product(), 1, 1], [strides[0], 0, 0]);
         }
-        let usable = tensor.type_ == GGML_TYPE_F32 && s0 == size_of::<f32>() && n0 % LANES == 0;
+        let usable = tensor.type_ == GGML_TYPE_F32 && s0 == size_of::<f32>() && width % LANES == 0;
         usable.then_some(Rows { data: tensor.data.cast(), width, counts, strides })
     }
 

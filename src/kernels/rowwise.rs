@@ -2,7 +2,6 @@
 
 use super::Isa;
 use super::simd::{Fold, LANES, Simd, vectorize};
-use half::f16;
 use std::f32::consts::LOG2_E;
 
 /// A row, as whole vectors.
@@ -12,8 +11,38 @@ pub type Row = [[f32; LANES]];
 pub enum Binary {
     Add,
     Multiply,
-    /// `silu(x) * y`
-    Gate,
+    /// The activation of `x`, times `y`.
+    Gate(Activation),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Relu,
+    Silu,
+    /// With the hyperbolic tangent.
+    Gelu,
+    QuickGelu,
+}
+
+impl Activation {
+    #[inline(always)]
+    pub(super) fn of<S: Simd>(self, s: S, x: S::Floats) -> S::Floats {
+        // All but the first are `x` times the logistic function of `x` times this.
+        let slope = match self {
+            Activation::Relu => return s.max(s.splat(0.0), x),
+            Activation::Silu => s.splat(1.0),
+            Activation::Gelu => s.mul_add(s.mul(x, x), s.splat(0.071_354_82), s.splat(1.595_769)),
+            Activation::QuickGelu => s.splat(1.702),
+        };
+        let decay = s.exp2(s.mul(s.max(s.splat(-87.0), s.mul(x, slope)), s.splat(-LOG2_E)));
+        s.div(x, s.add(s.splat(1.0), decay))
+    }
+}
+
+pub fn activate(isa: Isa, activation: Activation, row: &mut Row) {
+    vectorize!(isa, |s| for vector in row {
+        s.store(activation.of(s, s.load(vector)), vector);
+    })
 }
 
 /// Combines `row` with `other`, which repeats if it is shorter.
@@ -24,17 +53,25 @@ pub fn combine(isa: Isa, how: Binary, row: &mut Row, other: &Row) {
             let result = match how {
                 Binary::Add => s.add(x, y),
                 Binary::Multiply => s.mul(x, y),
-                Binary::Gate => gate(s, x, y),
+                Binary::Gate(activation) => s.mul(activation.of(s, x), y),
             };
             s.store(result, vector);
         }
     })
 }
 
-#[inline(always)]
-pub(super) fn gate<S: Simd>(s: S, x: S::Floats, y: S::Floats) -> S::Floats {
-    let decay = s.exp2(s.mul(s.max(s.splat(-87.0), x), s.splat(-LOG2_E)));
-    s.div(s.mul(x, y), s.add(s.splat(1.0), decay))
+/// Takes from each stretch of `width` values its mean.
+pub fn center(isa: Isa, row: &mut Row, width: usize) {
+    vectorize!(isa, |s| for part in row.chunks_mut(width / LANES) {
+        let mut sum = s.splat(0.0);
+        for vector in part.iter() {
+            sum = s.add(sum, s.load(vector));
+        }
+        let mean = s.div(s.fold(sum, Fold::Sum), s.splat(width as f32));
+        for vector in part {
+            s.store(s.sub(s.load(vector), mean), vector);
+        }
+    })
 }
 
 /// Divides each stretch of `width` values by its root mean square.
@@ -102,11 +139,4 @@ pub fn rotate(isa: Isa, pairing: Pairing, row: &mut Row, turned: &Row) {
 #[inline(always)]
 fn mix<S: Simd>(s: S, [a, b]: [S::Floats; 2], x: &[f32; LANES], y: &[f32; LANES]) -> S::Floats {
     s.mul_add(a, s.load(x), s.mul(b, s.load(y)))
-}
-
-/// Rounds `row` to half precision.
-pub fn narrow(isa: Isa, row: &Row, out: &mut [[f16; LANES]]) {
-    vectorize!(isa, |s| for (vector, out) in row.iter().zip(out) {
-        s.store_halves(s.load(vector), out);
-    })
 }

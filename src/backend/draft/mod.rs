@@ -51,8 +51,7 @@ impl Drafter {
             }
         }
         let model = model.map(|model| DraftModel::new(model, served)).transpose()?;
-        // Tokens that the kernels multiply by a weight in the time it takes to read one byte.
-        let pace = if served.model().isa().map(Isa::name) == Some("avx512") { 16.0 } else { 5.0 };
+        let pace = served.model().isa().map_or(1.0, Isa::tokens_per_byte);
         let balance = pace * served.model().bytes_per_weight();
         Ok(Some(Drafter { model, balance }))
     }

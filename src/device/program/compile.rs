@@ -1,10 +1,13 @@
 //! From a graph's nodes to stages of our kernels, with stock nodes between them where need be.
 
+use super::attentions::{self, Role};
 use super::rotation::Rotation;
 use crate::device::Device;
+use crate::device::cells::MixedUse;
 use crate::device::ffi::*;
 use crate::device::stage::{
-    AttentionStage, InputLayout, Mask, ProductStage, RowStage, Stage, Step,
+    AttentionStage, InputLayout, Packing, ProductStage, RowStage, SharedPlan, Stage, Step,
+    activation,
 };
 use crate::device::tensor::Tensor;
 use std::ops::Range;
@@ -39,20 +42,30 @@ pub enum Part<'a> {
 pub struct Compiled<'a> {
     pub parts: Vec<Part<'a>>,
     pub stages: Vec<Stage<'a>>,
-    pub masks: Vec<Mask<'a>>,
+    pub plans: Vec<SharedPlan<'a>>,
+    /// Each row's position, if the graph has a rotary embedding.
+    pub positions: Option<Tensor<'a>>,
     pub rotations: Vec<Rotation<'a>>,
-    /// The size of the largest quantized input, in blocks.
-    pub input_blocks: usize,
+    /// The room that the products need for their inputs.
+    pub input_lines: usize,
 }
 
 impl<'a> Compiled<'a> {
     /// `used_once` tells whether only one node, and no caller, reads a node's result.
-    pub fn new(device: &Device, nodes: &[Tensor<'a>], used_once: impl Fn(Tensor) -> bool) -> Self {
-        let mut compiled = Compiled::default();
-        for (index, &node) in nodes.iter().enumerate().filter(|(_, node)| node.computes()) {
+    pub fn new(
+        device: &Device,
+        nodes: &[Tensor<'a>],
+        used_once: impl Fn(Tensor) -> bool,
+    ) -> Result<Self, MixedUse> {
+        let (mut compiled, roles) = (Compiled::default(), attentions::find(nodes)?);
+        let rotary = nodes.iter().find(|node| node.op == GGML_OP_ROPE);
+        compiled.positions = rotary.and_then(|node| node.source(1)).filter(|p| p.is_leaf());
+        for &node in nodes.iter().filter(|node| node.computes()) {
             let taken = match node.op {
                 GGML_OP_MUL_MAT => compiled.product(device, node),
-                GGML_OP_FLASH_ATTN_EXT => compiled.attention(node, &nodes[..index]),
+                GGML_OP_FLASH_ATTN_EXT | GGML_OP_SET_ROWS | GGML_OP_CPY => {
+                    roles.get(&node.raw()).and_then(|&role| compiled.attention(role, node))
+                }
                 GGML_OP_ROPE => compiled.rotation(node),
                 GGML_OP_GLU if compiled.fuse_gate(node, &used_once) => Some(()),
                 _ => Step::for_node(node).map(|step| compiled.step(step, node)),
@@ -65,21 +78,28 @@ impl<'a> Compiled<'a> {
                 compiled.parts.push(Part::Stock(node));
             }
         }
-        compiled
+        Ok(compiled)
     }
 
     fn product(&mut self, device: &Device, node: Tensor<'a>) -> Option<()> {
-        let ((matrix, rows), input) = (device.product(node)?, node.source(1)?);
+        let (input, packed) = (node.source(1)?, device.product(node));
+        let ((matrix, rows), is_loose) =
+            (packed.or_else(|| device.loose_product(node))?, packed.is_none());
         if let Some(Stage::Product(stage)) = self.open_stage()
+            && !is_loose
             && stage.admits(input, matrix)
         {
             stage.push(matrix, node);
             return Some(());
         }
-        let layout = InputLayout::of(rows);
-        self.input_blocks = self.input_blocks.max(layout.size());
-        self.step(Step::quantize(rows, matrix.format.encoding()), node);
-        let mut stage = ProductStage::new(input, layout);
+        let layout = InputLayout::of(rows, matrix.format.encoding());
+        let lines = layout.lines() + if is_loose { matrix.lines() } else { 0 };
+        self.input_lines = self.input_lines.max(lines);
+        self.step(Step::encode(rows, layout), node);
+        if is_loose {
+            self.stage(Stage::Packing(Packing { matrix, layout }), node);
+        }
+        let mut stage = ProductStage::new(input, layout, is_loose);
         stage.push(matrix, node);
         self.stage(Stage::Product(stage), node);
         Some(())
@@ -88,15 +108,19 @@ impl<'a> Compiled<'a> {
     fn fuse_gate(&mut self, node: Tensor<'a>, used_once: impl Fn(Tensor) -> bool) -> bool {
         let (Some(gate), Some(up)) = (node.source(0), node.source(1)) else { return false };
         let Some(Stage::Product(stage)) = self.open_stage() else { return false };
-        node.op_params[0] == GGML_GLU_OP_SWIGLU as i32
-            && used_once(gate)
+        used_once(gate)
             && used_once(up)
-            && stage.fuse_gate(gate, up, node)
+            && activation(node).is_some_and(|how| stage.fuse_gate(how, [gate, up], node))
     }
 
-    fn attention(&mut self, node: Tensor<'a>, earlier: &[Tensor<'a>]) -> Option<()> {
-        let stage = AttentionStage::new(node, earlier, &mut self.masks)?;
-        self.stage(Stage::Attention(stage), node);
+    fn attention(&mut self, role: Role<'a>, node: Tensor<'a>) -> Option<()> {
+        match role {
+            Role::Writes(cells) => self.step(Step::store(node, cells)?, node),
+            Role::Attends(form) => {
+                let stage = AttentionStage::new(form, &mut self.plans);
+                self.stage(Stage::Attention(stage), node);
+            }
+        }
         Some(())
     }
 

@@ -2,22 +2,21 @@
 //!
 //! Each stretch of our stages becomes one custom node. llama.cpp's own nodes are never changed.
 
+mod attentions;
 mod compile;
 mod rotation;
 
 pub use compile::gather_products;
 
 use super::Device;
+use super::cells::MixedUse;
 use super::crew::Crew;
 use super::ffi::*;
 use super::stage::{Scratch, Shared, Stage};
 use super::tensor::Tensor;
-use crate::kernels::attention::Positions;
-use crate::kernels::product::Block;
 use crate::kernels::{Isa, Line};
 use compile::{Compiled, Part};
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::ptr;
@@ -38,10 +37,8 @@ pub struct Program {
     /// The tasks of each stage, in the crew's numbering.
     tasks: Vec<Range<usize>>,
     crew: Crew,
-    input: Vec<Block>,
-    input_start: *mut Block,
-    /// For each KV pool. Unlike all else here, it lasts from graph to graph.
-    positions: HashMap<usize, Positions>,
+    input: Vec<Line>,
+    input_start: *mut Line,
 }
 
 impl Program {
@@ -56,7 +53,6 @@ impl Program {
             crew: Crew::default(),
             input: Vec::new(),
             input_start: ptr::null_mut(),
-            positions: HashMap::new(),
         }
     }
 
@@ -69,35 +65,35 @@ impl Program {
         device: &Device,
         graph: &ggml_cgraph,
         threads: usize,
-    ) -> &mut [*mut ggml_tensor] {
+    ) -> Result<&mut [*mut ggml_tensor], MixedUse> {
         // llama.cpp reuses a graph while the shapes stay the same. A part of a graph has no uid.
         if graph.uid == 0 || graph.uid != self.uid {
             // SAFETY: ggml gives a graph a new uid whenever it changes.
-            unsafe { self.compile(device, graph) };
+            unsafe { self.compile(device, graph) }?;
         }
-        let Compiled { stages, masks, .. } = &mut self.compiled;
-        for mask in masks.iter_mut() {
-            // SAFETY: the caller's promise.
-            unsafe { mask.plan(self.isa, &mut self.positions, threads) };
+        let Compiled { stages, plans, positions, .. } = &mut self.compiled;
+        for plan in plans.iter_mut() {
+            // SAFETY: the caller's promise; ggml has checked that positions are `i32`s.
+            unsafe { plan.renew(self.isa, positions.map_or(&[], |p| p.values()), threads) };
         }
         self.tasks.clear();
         for stage in stages {
             let first = self.tasks.last().map_or(0, |tasks| tasks.end);
-            self.tasks.push(first..first + stage.tasks(masks));
+            self.tasks.push(first..first + stage.tasks(plans));
         }
         self.crew.reset(threads);
-        &mut self.nodes
+        Ok(&mut self.nodes)
     }
 
     /// # Safety
     /// The graph stays as it is for as long as it keeps its uid.
-    unsafe fn compile(&mut self, device: &Device, graph: &ggml_cgraph) {
+    unsafe fn compile(&mut self, device: &Device, graph: &ggml_cgraph) -> Result<(), MixedUse> {
         // SAFETY: the caller's promise.
         let nodes = unsafe { Tensor::nodes(graph) };
         // SAFETY: as above.
-        self.compiled = Compiled::new(device, nodes, |node| unsafe { node.is_used_once(graph) });
+        self.compiled = Compiled::new(device, nodes, |node| unsafe { node.is_used_once(graph) })?;
         self.uid = graph.uid;
-        self.input.resize(self.compiled.input_blocks.max(self.input.len()), Block::default());
+        self.input.resize(self.compiled.input_lines.max(self.input.len()), Line::default());
         self.input_start = self.input.as_mut_ptr();
 
         let userdata = ptr::from_mut(self).cast();
@@ -120,12 +116,13 @@ impl Program {
                 }
             });
         }
+        Ok(())
     }
 
     /// # Safety
     /// All the parts before these `stages` are done, and every thread has its own number.
     unsafe fn run(&self, stages: Range<usize>, thread: usize, scratch: &mut Scratch) {
-        let shared = Shared { isa: self.isa, input: self.input_start, masks: &self.compiled.masks };
+        let shared = Shared { isa: self.isa, input: self.input_start, plans: &self.compiled.plans };
         for index in stages {
             let (stage, tasks) = (&self.compiled.stages[index], &self.tasks[index]);
             // Memory is what bounds a small step, so it should not rest while a thread does.

@@ -1,117 +1,132 @@
-//! Flash attention over the KV pool.
+//! Flash attention, over a KV pool or over the keys and values of one batch.
 
 use super::Shared;
+use crate::device::cells::Cells;
 use crate::device::ffi::*;
 use crate::device::tensor::{Rows, Tensor};
-use crate::kernels::attention::{Attention, Cache, Plan, Positions, STRIP, Shape, Workspace};
-use crate::kernels::{Isa, LANES};
-use half::f16;
-use std::collections::HashMap;
+use crate::kernels::Isa;
+use crate::kernels::attention::{Attention, History, Mask, MaskValues, Plan, Shape, Workspace};
 use std::slice;
 
-/// A mask that some layers have in common, and its plan for the present step.
-pub struct Mask<'a> {
-    values: Tensor<'a>,
-    /// The cell that each row is written to.
-    written: Tensor<'a>,
-    /// The address of the first pool with this mask, which stays the same from graph to graph.
-    pool: usize,
+/// An attention node that our kernel covers.
+#[derive(Clone, Copy)]
+pub struct Form<'a> {
+    scale: f32,
+    queries: Tensor<'a>,
+    /// The keys and the values.
+    pub cells: [Cells<'a>; 2],
+    /// A row for each token.
+    out: Rows,
+    sight: Sight<'a>,
+    /// In a pool, the cell that each row is written to.
+    written: Option<Tensor<'a>>,
+}
+
+/// What the layers that share a plan have in common.
+#[derive(Clone, Copy, PartialEq)]
+struct Sight<'a> {
     shape: Shape,
+    rows: usize,
+    cells: usize,
+    mask: Option<Tensor<'a>>,
+}
+
+impl<'a> Form<'a> {
+    pub fn new(node: Tensor<'a>, cells: [Cells<'a>; 2], key_writer: Tensor<'a>) -> Option<Self> {
+        let (queries, keys) = (node.source(0)?, node.source(1)?);
+        let ([head_size, rows, heads, streams], [_, seen, kv_heads, _]) =
+            (queries.shape(), keys.shape());
+        let [scale, alibi, softcap] = [0, 1, 2].map(|index| node.float_parameter(index));
+        // A mask is read before the graph runs, and so before any cast of it.
+        let uncast = |mask: Tensor<'a>| mask.source(0).filter(|_| mask.op == GGML_OP_CPY);
+        let mask = node.source(3).map(|mask| uncast(mask).unwrap_or(mask));
+        let covered = (streams, alibi, softcap) == (1, 0.0, 0.0)
+            && node.source(4).is_none() // sinks
+            && (queries.type_, queries.nb[0]) == (GGML_TYPE_F32, size_of::<f32>())
+            && head_size >= 2
+            && heads % kv_heads == 0
+            && mask.is_none_or(|mask| {
+                mask.is_leaf()
+                    && matches!(mask.type_, GGML_TYPE_F16 | GGML_TYPE_F32)
+                    && mask.shape() == [seen, rows, 1, 1]
+            });
+        let sight = Sight { shape: Shape { heads, kv_heads, head_size }, rows, cells: seen, mask };
+        let written = key_writer.source(1).filter(|_| key_writer.op == GGML_OP_SET_ROWS);
+        let out = Rows::new(node, 2).filter(|_| covered)?;
+        Some(Form { scale, queries, cells, out, sight, written })
+    }
+}
+
+/// The plan for the present step, which serves all layers with the same mask.
+pub struct SharedPlan<'a> {
+    /// The first of those layers. Its pool's history stands for them all.
+    form: Form<'a>,
     plan: Plan,
 }
 
-impl Mask<'_> {
+impl SharedPlan<'_> {
+    /// `positions` has that of each row, if the graph knows them.
+    ///
     /// # Safety
     /// llama.cpp has filled the graph's inputs, and nothing has run yet.
-    pub unsafe fn plan(&mut self, isa: Isa, pools: &mut HashMap<usize, Positions>, threads: usize) {
-        // SAFETY: the caller's promise; `AttentionStage::new` has checked the types.
-        let (mask, written) = unsafe { (self.values.values(), self.written.values()) };
-        let positions = pools.entry(self.pool).or_default();
-        self.plan = Plan::new(isa, self.shape, mask, written, positions, threads);
+    pub unsafe fn renew(&mut self, isa: Isa, positions: &[i32], threads: usize) {
+        let Form { sight: Sight { shape, rows, cells, mask }, written, cells: [keys, _], .. } =
+            self.form;
+        // SAFETY: the caller's promise; `Form::new` and `Step::store` have checked the types.
+        let (values, written) = unsafe {
+            let values = mask.map_or(MaskValues::Open, |mask| match mask.type_ {
+                GGML_TYPE_F16 => MaskValues::Halves(mask.values()),
+                _ => MaskValues::Floats(mask.values()),
+            });
+            (values, written.map_or(&[][..], |written| written.values::<i64>()))
+        };
+        let (mut pools, mut none) = (keys.home.pools(), History::default());
+        let history = pools.as_mut().and_then(|p| p.history(keys.home)).unwrap_or(&mut none);
+        written.iter().for_each(|&cell| history.record(cell as usize));
+        let positions = if positions.len() == rows { positions } else { &[] };
+        let mask = Mask { rows, cells, values, history, written, positions };
+        self.plan = Plan::new(isa, shape, &mask, threads);
     }
 }
 
 pub struct AttentionStage<'a> {
-    scale: f32,
-    /// Row `head * tokens + token`.
-    queries: Rows,
-    tokens: usize,
-    keys: Tensor<'a>,
-    values: Tensor<'a>,
-    /// Row `token * heads + head`.
-    out: Rows,
-    mask: usize,
+    form: Form<'a>,
+    plan: usize,
 }
 
 impl<'a> AttentionStage<'a> {
-    /// The stage for a node, if it is a form of attention that our kernel covers. `earlier` are the
-    /// nodes before it, and its mask joins `masks` if it is new.
-    pub fn new(
-        node: Tensor<'a>,
-        earlier: &[Tensor<'a>],
-        masks: &mut Vec<Mask<'a>>,
-    ) -> Option<AttentionStage<'a>> {
-        let [q, keys, values, mask] =
-            [node.source(0)?, node.source(1)?, node.source(2)?, node.source(3)?];
-        let ([head_size, tokens, heads, streams], [_, cells, kv_heads, _]) =
-            (q.shape(), keys.shape());
-        let [scale, alibi, softcap] = [0, 1, 2].map(|index| node.float_parameter(index));
-        let is_pool = |pool: Tensor| {
-            let head = head_size * size_of::<f16>();
-            pool.type_ == GGML_TYPE_F16
-                && pool.shape() == [head_size, cells, kv_heads, 1]
-                && pool.nb[..3] == [size_of::<f16>(), kv_heads * head, head]
-        };
-        let covered = (streams, alibi, softcap) == (1, 0.0, 0.0)
-            && node.source(4).is_none() // sinks
-            && head_size % STRIP == 0
-            && cells % LANES == 0
-            && heads % kv_heads == 0
-            && is_pool(keys)
-            && is_pool(values)
-            && mask.is_leaf()
-            && mask.type_ == GGML_TYPE_F16
-            && mask.shape() == [cells, tokens, 1, 1];
-        let (queries, out) = (Rows::new(q, 1).filter(|_| covered)?, Rows::new(node, 1)?);
-
-        let shape = Shape { heads, kv_heads, head_size };
-        let known = masks.iter().position(|known| known.values == mask && known.shape == shape);
-        if known.is_none() {
-            let writes_keys = |n: &&Tensor| n.op == GGML_OP_SET_ROWS && n.base() == keys.base();
-            let written = earlier.iter().rfind(writes_keys)?.source(1)?;
-            if !written.is_leaf()
-                || written.type_ != GGML_TYPE_I64
-                || written.shape() != [tokens, 1, 1, 1]
-            {
-                return None;
-            }
-            let pool = keys.data.addr();
-            masks.push(Mask { values: mask, written, pool, shape, plan: Plan::default() });
-        }
-        let mask = known.unwrap_or(masks.len() - 1);
-        Some(AttentionStage { scale, queries, tokens, keys, values, out, mask })
+    /// Adds to `plans`, unless one of them serves.
+    pub fn new(form: Form<'a>, plans: &mut Vec<SharedPlan<'a>>) -> AttentionStage<'a> {
+        let plan = plans.iter().position(|known| known.form.sight == form.sight);
+        let plan = plan.unwrap_or_else(|| {
+            plans.push(SharedPlan { form, plan: Plan::default() });
+            plans.len() - 1
+        });
+        AttentionStage { form, plan }
     }
 
-    pub(super) fn tasks(&self, masks: &[Mask]) -> usize {
-        masks[self.mask].plan.tasks()
+    pub(super) fn tasks(&self, plans: &[SharedPlan]) -> usize {
+        plans[self.plan].plan.tasks()
     }
 
     /// # Safety
     /// As for [`Stage::run`](super::Stage::run).
     pub(super) unsafe fn run(&self, task: usize, shared: Shared, work: &mut Workspace) {
-        let Mask { shape, ref plan, .. } = shared.masks[self.mask];
-        let strips = self.keys.shape().iter().product::<usize>() / STRIP;
-        // SAFETY: `new` has checked that both pools are dense, and this stage does not write them.
-        // A plan gives each head of each row to one task, which takes its result once.
+        let Form { scale, queries, cells, out, sight: Sight { shape, .. }, .. } = self.form;
+        let size = shape.head_size;
+        // SAFETY: this stage writes neither cells nor queries, whose heads are dense. A plan gives
+        // each head of each row to one task, which takes its result once.
         unsafe {
-            let [keys, values] = [self.keys, self.values]
-                .map(|pool| slice::from_raw_parts(pool.data.cast(), strips));
-            Attention { shape, scale: self.scale, cache: Cache { keys, values } }.run(
+            let [keys, values] = cells.map(|cells| cells.home.values());
+            Attention { shape, scale, keys, values }.run(
                 shared.isa,
-                (plan, task),
+                (&shared.plans[self.plan].plan, task),
                 work,
-                |row, head| self.queries.get(head * self.tokens + row),
-                |row, head| self.out.get_mut(row * shape.heads + head),
+                |row, head| {
+                    let query = queries.data.byte_add(row * queries.nb[1] + head * queries.nb[2]);
+                    slice::from_raw_parts(query.cast(), size)
+                },
+                |row, head| slice::from_raw_parts_mut(out.start(row).add(head * size), size),
             );
         }
     }

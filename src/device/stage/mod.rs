@@ -1,19 +1,20 @@
-//! The three kinds of stage that a graph is compiled into. Within a stage, tasks are independent.
+//! The kinds of stage that a graph is compiled into. Within a stage, tasks are independent.
 
 mod attention;
 mod product;
 mod rowwise;
 
-pub use attention::{AttentionStage, Mask};
-pub use product::{InputLayout, ProductStage};
-pub use rowwise::{RowStage, Step};
+pub use attention::{AttentionStage, Form, SharedPlan};
+pub use product::{InputLayout, Packing, ProductStage};
+pub use rowwise::{RowStage, Step, activation};
 
-use crate::kernels::Isa;
 use crate::kernels::attention::Workspace;
-use crate::kernels::product::{Block, Tile};
+use crate::kernels::product::Tile;
+use crate::kernels::{Isa, Line};
 
 pub enum Stage<'a> {
     Rows(RowStage<'a>),
+    Packing(Packing<'a>),
     Product(ProductStage<'a>),
     Attention(AttentionStage<'a>),
 }
@@ -22,9 +23,9 @@ pub enum Stage<'a> {
 #[derive(Clone, Copy)]
 pub struct Shared<'a> {
     pub isa: Isa,
-    /// The quantized input of the next product.
-    pub input: *mut Block,
-    pub masks: &'a [Mask<'a>],
+    /// The encoded input of the next product, and then its matrix if that was not loaded packed.
+    pub input: *mut Line,
+    pub plans: &'a [SharedPlan<'a>],
 }
 
 /// One thread's own memory.
@@ -35,11 +36,12 @@ pub struct Scratch {
 }
 
 impl Stage<'_> {
-    pub fn tasks(&self, masks: &[Mask]) -> usize {
+    pub fn tasks(&self, plans: &[SharedPlan]) -> usize {
         match self {
             Stage::Rows(stage) => stage.tasks(),
+            Stage::Packing(stage) => stage.tasks(),
             Stage::Product(stage) => stage.tasks(),
-            Stage::Attention(stage) => stage.tasks(masks),
+            Stage::Attention(stage) => stage.tasks(plans),
         }
     }
 
@@ -51,6 +53,7 @@ impl Stage<'_> {
         unsafe {
             match self {
                 Stage::Rows(stage) => stage.run(task, shared),
+                Stage::Packing(stage) => stage.run(task, shared),
                 Stage::Product(stage) => stage.run(task, shared, &mut scratch.tiles),
                 Stage::Attention(stage) => stage.run(task, shared, &mut scratch.attention),
             }

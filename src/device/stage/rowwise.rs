@@ -1,11 +1,12 @@
 //! Small nodes, fused: a token goes through all of them while it is in the cache.
 
 use super::{InputLayout, Shared};
+use crate::device::cells::Cells;
 use crate::device::ffi::*;
 use crate::device::tensor::{Rows, Tensor};
 use crate::kernels::LANES;
-use crate::kernels::product::{self, Encoding};
-use crate::kernels::rowwise::{self, Binary, Pairing};
+use crate::kernels::rowwise::{self, Activation, Binary, Pairing};
+use crate::kernels::{attention, product};
 use std::slice;
 
 /// Rows in a task. Neighbours in a product's input share cache lines, so they share a thread.
@@ -19,30 +20,36 @@ pub struct Step<'a> {
 
 enum Action<'a> {
     /// Copies the row to `out`, unless it is there, and changes it.
-    Change {
-        out: Rows,
-        change: Change,
-    },
-    /// Writes it to a cell of the KV pool.
-    Store {
-        pool: Tensor<'a>,
-        cells: Tensor<'a>,
-    },
-    Quantize(Encoding, InputLayout),
+    Change { out: Rows, change: Change },
+    /// Writes it to the cell that `indices` has for it, or else to that of its own index.
+    Store { cells: Cells<'a>, indices: Option<Tensor<'a>> },
+    /// Makes it a product's input.
+    Encode(InputLayout),
 }
 
 enum Change {
     Combine(Binary, Rows),
-    Normalize { width: usize, epsilon: f32 },
+    Activate(Activation),
+    Normalize { width: usize, epsilon: f32, centers: bool },
     Rotate(Pairing, Rows),
 }
 
-impl<'a> Step<'a> {
-    /// The step for an element-wise node, a norm or a write to the pool, if we have one.
-    pub fn for_node(node: Tensor<'a>) -> Option<Step<'a>> {
-        if node.op == GGML_OP_SET_ROWS {
-            return Step::store(node);
+/// The activation of a unary node, or of a gated one.
+pub fn activation(node: Tensor) -> Option<Activation> {
+    Some(match (node.op, node.op_params[0] as u32) {
+        (GGML_OP_UNARY, GGML_UNARY_OP_RELU) | (GGML_OP_GLU, GGML_GLU_OP_REGLU) => Activation::Relu,
+        (GGML_OP_UNARY, GGML_UNARY_OP_SILU) | (GGML_OP_GLU, GGML_GLU_OP_SWIGLU) => Activation::Silu,
+        (GGML_OP_UNARY, GGML_UNARY_OP_GELU) | (GGML_OP_GLU, GGML_GLU_OP_GEGLU) => Activation::Gelu,
+        (GGML_OP_UNARY, GGML_UNARY_OP_GELU_QUICK) | (GGML_OP_GLU, GGML_GLU_OP_GEGLU_QUICK) => {
+            Activation::QuickGelu
         }
+        _ => return None,
+    })
+}
+
+impl<'a> Step<'a> {
+    /// The step for an element-wise node or a norm, if we have one.
+    pub fn for_node(node: Tensor<'a>) -> Option<Step<'a>> {
         // A token's heads make one row where they can, as they do in the steps around this one.
         let with_heads = (node.ne[2] > 1).then(|| Step::change(node, 2));
         with_heads.flatten().or_else(|| Step::change(node, 1))
@@ -57,21 +64,40 @@ impl<'a> Step<'a> {
         })
     }
 
-    pub fn quantize(input: Rows, encoding: Encoding) -> Step<'a> {
-        Step { input, action: Action::Quantize(encoding, InputLayout::of(input)) }
+    pub fn encode(input: Rows, layout: InputLayout) -> Step<'a> {
+        Step { input, action: Action::Encode(layout) }
+    }
+
+    /// The step for a node that writes `cells`.
+    pub fn store(node: Tensor<'a>, cells: Cells<'a>) -> Option<Step<'a>> {
+        let (source, indices) = (node.source(0)?, node.source(1)?);
+        let (input, indices) = match node.op {
+            GGML_OP_CPY if node == cells.home => (Rows::of_heads(source)?, None),
+            GGML_OP_SET_ROWS if indices.is_leaf() && indices.type_ == GGML_TYPE_I64 => {
+                (Rows::new(source, 1).filter(|_| source.ne[2..] == [1, 1])?, Some(indices))
+            }
+            _ => return None,
+        };
+        let whole = input.width == cells.layout.heads * cells.layout.head_size;
+        whole.then_some(Step { input, action: Action::Store { cells, indices } })
     }
 
     fn change(node: Tensor<'a>, dimensions: usize) -> Option<Step<'a>> {
         let (mut input, out) =
             (Rows::new(node.source(0)?, dimensions)?, Rows::new(node, dimensions)?);
+        let unary = |change| Some(Step { input, action: Action::Change { out, change } });
         let binary = match node.op {
             GGML_OP_ADD => Binary::Add,
             GGML_OP_MUL => Binary::Multiply,
-            GGML_OP_GLU if node.op_params[0] == GGML_GLU_OP_SWIGLU as i32 => Binary::Gate,
-            GGML_OP_RMS_NORM => {
-                let change =
-                    Change::Normalize { width: node.shape()[0], epsilon: node.float_parameter(0) };
-                return Some(Step { input, action: Action::Change { out, change } });
+            GGML_OP_GLU => Binary::Gate(activation(node)?),
+            GGML_OP_UNARY => return unary(Change::Activate(activation(node)?)),
+            GGML_OP_NORM | GGML_OP_RMS_NORM if node.shape()[0].is_multiple_of(LANES) => {
+                let (width, epsilon) = (node.shape()[0], node.float_parameter(0));
+                return unary(Change::Normalize {
+                    width,
+                    epsilon,
+                    centers: node.op == GGML_OP_NORM,
+                });
             }
             _ => return None,
         };
@@ -82,38 +108,39 @@ impl<'a> Step<'a> {
             _ => return None,
         };
         // ggml may put the result in the place of either operand.
-        if other == out && binary != Binary::Gate {
+        if other == out && !matches!(binary, Binary::Gate(_)) {
             (input, other) = (other, input);
         }
         let change = Change::Combine(binary, other);
         (!other.overlaps(&out)).then_some(Step { input, action: Action::Change { out, change } })
     }
 
-    fn store(node: Tensor<'a>) -> Option<Step<'a>> {
-        let (input, cells) = (Rows::new(node.source(0)?, 1)?, node.source(1)?);
-        let plain = [node.type_, cells.type_] == [GGML_TYPE_F16, GGML_TYPE_I64]
-            && node.ne[2..] == [1, 1]
-            && cells.is_leaf();
-        plain.then_some(Step { input, action: Action::Store { pool: node, cells } })
-    }
-
-    fn written(&self) -> Option<&Rows> {
-        match &self.action {
-            Action::Change { out, .. } => Some(out),
-            _ => None,
-        }
+    /// The rows that it reads or writes.
+    fn rows(&self) -> impl Iterator<Item = &Rows> {
+        let others = match &self.action {
+            Action::Change { out, change: Change::Combine(_, operand) } => {
+                [Some(out), Some(operand)]
+            }
+            Action::Change { out, .. } => [Some(out), None],
+            _ => [None; 2],
+        };
+        others.into_iter().flatten().chain([&self.input])
     }
 
     /// Whether this step could overwrite what `other` uses of another row.
     fn clobbers(&self, other: &Step) -> bool {
-        self.written().is_some_and(|out| match &other.action {
-            Action::Change { out: theirs, change: Change::Combine(_, operand) } => {
-                [&other.input, theirs, operand].iter().any(|rows| out.crosses(rows))
+        match (&self.action, &other.action) {
+            (Action::Change { out, .. }, Action::Store { indices: Some(indices), .. })
+                if out.meets(indices.extent()) =>
+            {
+                true
             }
-            Action::Change { out: theirs, .. } => out.crosses(&other.input) || out.crosses(theirs),
-            Action::Store { cells, .. } => out.crosses(&other.input) || out.meets(cells.extent()),
-            Action::Quantize(..) => out.crosses(&other.input),
-        })
+            (Action::Change { out, .. }, _) => other.rows().any(|rows| out.crosses(rows)),
+            (Action::Store { cells, .. }, _) => {
+                other.rows().any(|rows| rows.meets(cells.home.extent()))
+            }
+            (Action::Encode(_), _) => false,
+        }
     }
 
     /// # Safety
@@ -133,7 +160,11 @@ impl<'a> Step<'a> {
                         Change::Combine(how, other) => {
                             rowwise::combine(isa, how, out, other.get(row))
                         }
-                        Change::Normalize { width, epsilon } => {
+                        Change::Activate(activation) => rowwise::activate(isa, activation, out),
+                        Change::Normalize { width, epsilon, centers } => {
+                            if centers {
+                                rowwise::center(isa, out, width);
+                            }
                             rowwise::normalize(isa, out, width, epsilon)
                         }
                         Change::Rotate(pairing, turned) => {
@@ -141,17 +172,23 @@ impl<'a> Step<'a> {
                         }
                     }
                 }
-                Action::Store { pool, cells } => {
-                    let cell = cells.values::<i64>()[row] as usize;
-                    assert!(cell < pool.shape()[1]);
-                    let start = pool.data.byte_add(cell * pool.nb[1]).cast();
-                    let cell = slice::from_raw_parts_mut(start, self.input.width / LANES);
-                    rowwise::narrow(isa, self.input.get(row), cell);
+                Action::Store { cells: Cells { home, side, layout }, indices } => {
+                    let cell = indices.map_or(row, |indices| indices.values::<i64>()[row] as usize);
+                    assert!(cell < layout.cells);
+                    let outs = (0..layout.heads).map(|head| {
+                        let start = home.data.cast::<i16>().add(layout.place(cell, head));
+                        slice::from_raw_parts_mut(start, layout.head_size)
+                    });
+                    let heads = self.input.get(row).as_flattened().chunks(layout.head_size);
+                    attention::encode(isa, *side, heads.zip(outs));
                 }
-                Action::Quantize(encoding, layout) => {
+                Action::Encode(layout) => {
                     let (first, stride) = layout.place(row);
-                    let emit = |index, block| input.add(first + index * stride).write(block);
-                    product::quantize(isa, *encoding, self.input.get(row).as_flattened(), emit);
+                    let emit = |index: usize, block: &[i32]| {
+                        let place = input.cast::<i32>().add(first + index * stride);
+                        place.copy_from_nonoverlapping(block.as_ptr(), block.len());
+                    };
+                    product::encode(isa, layout.encoding, self.input.get(row).as_flattened(), emit);
                 }
             }
         }

@@ -1,150 +1,99 @@
-//! One page of one KV head, turned into 16-bit integers and laid out for products.
+//! One page of one KV head, laid out for products.
 
-use super::prefetch::Prefetcher;
-use super::{Cache, PAGE, STRIP, Strip};
-use crate::kernels::simd::{Fold, LANES, Line, Simd};
+use super::PAGE;
+use super::cell::exponents;
+use super::source::{Prefetcher, Source};
+use crate::kernels::Isa;
+use crate::kernels::simd::{LANES, Line, Simd, unroll, vectorize};
 use bytemuck::Zeroable;
 
-/// A key's greatest element lies just below 2 to this power.
-const KEY_BITS: i32 = 15;
-/// The same for a value. The rest of a 32-bit sum is left to the weights.
-const VALUE_BITS: i32 = 11;
-
-/// Vectors across a page's cells, and across a strip's values.
+/// Vectors across a page's cells, and across a strip of its values.
 pub const VECTORS: usize = PAGE / LANES;
-/// Pairs of 16-bit numbers along the side that a product adds up.
-pub const PAIRS: usize = STRIP / 2;
+/// Cells that are loaded together.
+const HALF: usize = PAGE / 2;
 
-/// 64 by 64 numbers: for each pair along one side, a lane for each of the other.
-pub type Square = [[Line; VECTORS]; PAIRS];
+/// 64 lanes of 32 bits. In a page, each holds two 16-bit numbers that a product adds up.
+pub type Wide = [Line; VECTORS];
 
-/// One strip of 16 cells.
-type Gathered = [[Line; 2]; LANES];
-
-/// Scales are powers of two, one for each cell, so a cell's integers depend on that cell alone.
 #[derive(Default)]
 pub struct Page {
-    /// For each strip: pairs of elements, by cell.
-    pub keys: Vec<Square>,
-    /// For each strip: pairs of cells, by element.
-    pub values: Vec<Square>,
+    /// Pairs of elements, by cell.
+    pub keys: Vec<Wide>,
+    /// For each strip of 64 elements: pairs of cells, by element. Of each line of a cell, the even
+    /// elements come first.
+    pub values: Vec<[Wide; HALF]>,
     pub key_scales: [[f32; LANES]; VECTORS],
     /// The base-2 logarithm of each value's scale.
     pub value_exponents: [[f32; LANES]; VECTORS],
     /// The inverse of each value's scale.
     pub value_factors: [[f32; LANES]; VECTORS],
-    /// Half a page, side by side. In the pool its cells lie at strides that share few cache sets.
-    gathered: [Vec<Gathered>; 2],
-}
-
-/// Rounds `x * factor` into the low 16 bits of each lane.
-#[inline(always)]
-pub fn to_shorts<S: Simd>(s: S, x: S::Floats, factor: S::Floats) -> S::Ints {
-    // Beside this number a float has no bits left for a fraction.
-    const ROUNDER: f32 = (3 << 22) as f32;
-    s.bits(s.mul_add(x, factor, s.splat(ROUNDER)))
 }
 
 impl Page {
-    pub fn resize(&mut self, strips: usize) {
-        self.keys.resize(strips, Zeroable::zeroed());
-        self.values.resize(strips, Zeroable::zeroed());
-        self.gathered.iter_mut().for_each(|gathered| gathered.resize(strips, Zeroable::zeroed()));
+    /// For heads of so many `lines`.
+    pub fn resize(&mut self, lines: usize) {
+        self.keys.resize(lines * LANES, Zeroable::zeroed());
+        self.values.resize(lines.div_ceil(2), Zeroable::zeroed());
     }
 
-    /// Reads one half of a page. `cells` has the index in `cache` of each cell's first strip.
-    /// Fetches as much `ahead` as it reads, at an even pace.
+    /// Reads the halves of a page that some row sees, and prefetches half of the `next`.
+    pub fn load<'a>(&mut self, isa: Isa, source: &Source, next: Prefetcher<'a>) -> Prefetcher<'a> {
+        vectorize!(isa, |s| {
+            let mut next = next;
+            for half in source.seen.start / HALF..source.seen.end.div_ceil(HALF) {
+                self.load_keys(s, source, half, &mut next);
+                self.load_values(s, source, half, &mut next);
+            }
+            next
+        })
+    }
+
     #[inline(always)]
-    pub fn load_half<S: Simd>(
-        &mut self,
-        s: S,
-        cache: Cache,
-        cells: &[[usize; LANES]; 2],
-        half: usize,
-        ahead: &mut Prefetcher,
-    ) {
-        let (mut key_factors, vectors) = ([[0.0; LANES]; 2], [2 * half, 2 * half + 1]);
-        for i in 0..2 {
-            let exponents = gather(s, cache.keys, &cells[i], &mut self.gathered[i], KEY_BITS);
-            s.store(s.power_of_two(exponents), &mut self.key_scales[vectors[i]]);
-            s.store(inverse_scales(s, exponents), &mut key_factors[i]);
-        }
-        for i in 0..2 {
-            for (keys, square) in self.gathered[i].iter().zip(&mut self.keys) {
-                for (part, pairs) in square.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-                    (0..LANES / 4).for_each(|_| ahead.step(s));
-                    let mut words = [s.splat_int(0); LANES];
-                    for cell in 0..LANES {
-                        let (key, factor) = (halves(&keys[cell]), s.splat(key_factors[i][cell]));
-                        let low = to_shorts(s, s.load_halves(&key[2 * part]), factor);
-                        let high = to_shorts(s, s.load_halves(&key[2 * part + 1]), factor);
-                        words[cell] = s.pair_shorts(low, high);
-                    }
-                    s.transpose(&mut words);
-                    for pair in 0..LANES {
-                        s.store_line(words[pair], &mut pairs[pair][vectors[i]]);
-                    }
+    fn load_keys<S: Simd>(&mut self, s: S, source: &Source, half: usize, next: &mut Prefetcher) {
+        for vector in 2 * half..2 * half + 2 {
+            let cells = &source.cells.as_chunks::<LANES>().0[vector];
+            for (line, pairs) in self.keys.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+                let (keys, mut words) = (&source.keys[line..], [s.splat_int(0); LANES]);
+                unroll!(i in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] => {
+                    words[i] = s.load_shorts(&keys[cells[i] as usize * source.lines])
+                });
+                (0..5).for_each(|_| next.step(s));
+                s.transpose(&mut words);
+                for pair in 0..LANES {
+                    s.store_line(words[pair], &mut pairs[pair][vector]);
                 }
             }
+            let exponents = exponents(s, s.load_line(&self.keys[0][vector]));
+            s.store(s.power_of_two(exponents), &mut self.key_scales[vector]);
         }
+    }
 
-        for i in 0..2 {
-            let exponents = gather(s, cache.values, &cells[i], &mut self.gathered[i], VALUE_BITS);
-            s.store(s.convert(exponents), &mut self.value_exponents[vectors[i]]);
-            s.store(inverse_scales(s, exponents), &mut self.value_factors[vectors[i]]);
-        }
-        let factors = &self.value_factors[vectors[0]..][..2];
-        let strips = self.gathered[0].iter().zip(&self.gathered[1]);
-        for ((low, high), square) in strips.zip(&mut self.values) {
-            for (cell, lines) in square[half * LANES..][..LANES].iter_mut().enumerate() {
-                ahead.step(s);
-                let (low, high) = (halves(&low[cell]), halves(&high[cell]));
-                for v in 0..VECTORS {
-                    let low = to_shorts(s, s.load_halves(&low[v]), s.splat(factors[0][cell]));
-                    let high = to_shorts(s, s.load_halves(&high[v]), s.splat(factors[1][cell]));
-                    s.store_line(s.pair_shorts(low, high), &mut lines[v]);
+    #[inline(always)]
+    fn load_values<S: Simd>(&mut self, s: S, source: &Source, half: usize, next: &mut Prefetcher) {
+        let (cells, mut firsts) = (&source.cells.as_chunks::<HALF>().0[half], [Line::default(); 2]);
+        for line in 0..source.lines {
+            let values = &source.values[line..];
+            let pairs = &mut self.values[line / 2].as_chunks_mut::<LANES>().0[half];
+            for i in 0..LANES {
+                if i % 2 == 0 {
+                    next.step(s);
                 }
+                let [a, b] = [i, LANES + i].map(|i| &values[cells[i] as usize * source.lines]);
+                if line == 0 {
+                    firsts[0].0[i] = bytemuck::cast([a[0], a[1]]);
+                    firsts[1].0[i] = bytemuck::cast([b[0], b[1]]);
+                }
+                let (a, b) = (s.drop_nibbles(s.load_shorts(a)), s.drop_nibbles(s.load_shorts(b)));
+                let odd = s.pair_shorts(s.shift_right(a, 16), s.shift_right(b, 16));
+                s.store_line(s.pair_shorts(a, b), &mut pairs[i][line % 2 * 2]);
+                s.store_line(odd, &mut pairs[i][line % 2 * 2 + 1]);
             }
         }
-    }
-}
-
-#[inline(always)]
-fn halves(lines: &[Line; 2]) -> &Strip {
-    bytemuck::cast_ref(lines)
-}
-
-/// Copies 16 cells out of the pool. Returns, for each, the power of two by which its elements
-/// shrink to `bits` bits.
-#[inline(always)]
-fn gather<S: Simd>(
-    s: S,
-    pool: &[Strip],
-    cells: &[usize; LANES],
-    gathered: &mut [Gathered],
-    bits: i32,
-) -> S::Ints {
-    let mut peaks = s.splat_int(0);
-    for (strip, gathered) in gathered.iter_mut().enumerate() {
-        // Without their signs, halves compare as integers do.
-        let mut magnitudes = [s.splat_int(0); LANES];
-        for cell in 0..LANES {
-            let bytes: &[[u8; 4 * LANES]; 2] = bytemuck::cast_ref(&pool[cells[cell] + strip]);
-            for i in 0..2 {
-                let line = s.load_bytes(&bytes[i]);
-                s.store_line(line, &mut gathered[cell][i]);
-                magnitudes[cell] =
-                    s.max_shorts(magnitudes[cell], s.and(line, s.splat_int(0x7FFF_7FFF)));
-            }
+        for part in 0..2 {
+            let exponents = exponents(s, s.load_line(&firsts[part]));
+            let inverses = s.power_of_two(s.sub_ints(s.splat_int(0), exponents));
+            s.store(s.convert(exponents), &mut self.value_exponents[2 * half + part]);
+            s.store(inverses, &mut self.value_factors[2 * half + part]);
         }
-        peaks = s.max_shorts(peaks, s.fold_each(magnitudes, Fold::ShortMax));
     }
-    let biased_exponents = s.shift_right(s.max_shorts(peaks, s.shift_left(peaks, 16)), 26);
-    // A half is less than 2 to the power of its biased exponent minus 14.
-    s.sub_ints(biased_exponents, s.splat_int(14 + bits))
-}
-
-#[inline(always)]
-fn inverse_scales<S: Simd>(s: S, exponents: S::Ints) -> S::Floats {
-    s.power_of_two(s.sub_ints(s.splat_int(0), exponents))
 }

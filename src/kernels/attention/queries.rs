@@ -1,18 +1,15 @@
 //! The queries of one task, and their running softmax from page to page.
 
-use super::page::{PAIRS, Page, Square, VECTORS, to_shorts};
+use super::SHORTS;
+use super::cell::store_scaled;
+use super::page::{Page, VECTORS, Wide};
+use super::source::Prefetcher;
 use crate::kernels::Isa;
-use crate::kernels::rowwise::Row;
-use crate::kernels::simd::{Fold, LANES, Line, Simd, vectorize};
+use crate::kernels::simd::{Fold, LANES, Line, Simd, padded, store_first, vectorize};
 
 /// A page's greatest weight is about 2 to this power: the most at which 64 products with values
 /// still fit a 32-bit sum.
 const WEIGHT_BITS: f32 = 13.0;
-
-/// 64 numbers of 16 bits: one line of a product with a [`Square`].
-type Pairs = [Line; 2];
-/// 64 numbers of 32 bits.
-type Wide = [Line; VECTORS];
 
 /// One head of one row.
 #[derive(Clone, Copy)]
@@ -25,94 +22,104 @@ struct Query {
     exponent: f32,
 }
 
-/// One strip of a query, and of its result so far.
-#[derive(Clone, Copy)]
-#[repr(C, align(64))]
-struct QueryStrip {
-    sums: [[f32; LANES]; VECTORS],
-    pairs: Pairs,
-}
-
 #[derive(Default)]
 pub struct Queries {
+    /// Of one head, in 16 bits.
+    lines: usize,
     queries: Vec<Query>,
-    strips: Vec<QueryStrip>,
-    /// For the batch at hand: a line of a product, and its result.
-    lines: [Pairs; LANES],
+    /// Each query's elements, in 16 bits.
+    elements: Vec<Line>,
+    /// Each query's result so far: floats, in the order of a page's values.
+    sums: Vec<Line>,
+    /// For the batch at hand: each query's 16-bit weights, and the result of a product.
+    weights: [[Line; 2]; LANES],
     products: [Wide; LANES],
 }
 
 impl Queries {
-    pub fn clear(&mut self) {
+    /// Forgets all queries. The next have so many `lines`.
+    pub fn reset(&mut self, lines: usize) {
+        self.lines = lines;
         self.queries.clear();
-        self.strips.clear();
+        self.elements.clear();
+        self.sums.clear();
     }
 
     /// Adds a query, whose scores times `scale` are base-2 logarithms.
     #[inline(always)]
-    pub fn push<S: Simd>(&mut self, s: S, query: &Row, scale: f32) {
+    pub fn push<S: Simd>(&mut self, s: S, query: &[f32], scale: f32) {
         let (mut sum, mut peak) = (s.splat(0.0), s.splat(1e-30));
-        for vector in query {
-            let magnitudes = s.abs(s.load(vector));
+        for v in 0..query.len().div_ceil(LANES) {
+            let magnitudes = s.abs(s.load(&padded(query, v)));
             (sum, peak) = (s.add(sum, magnitudes), s.max(magnitudes, peak));
         }
         // Each element must fit 16 bits, and their sum 17, for a product with a key to fit 32.
         let size = s.max(s.mul(s.fold(sum, Fold::Sum), s.splat(0.5)), s.fold(peak, Fold::Max));
         let factor = s.div(s.splat(32_500.0), size);
-        for strip in query.as_chunks::<VECTORS>().0 {
-            let mut pairs = Pairs::default();
-            for part in 0..2 {
-                let low = to_shorts(s, s.load(&strip[2 * part]), factor);
-                let high = to_shorts(s, s.load(&strip[2 * part + 1]), factor);
-                s.store_line(s.pair_shorts(low, high), &mut pairs[part]);
-            }
-            self.strips.push(QueryStrip { sums: [[0.0; LANES]; VECTORS], pairs });
-        }
+        let first = self.elements.len();
+        self.elements.resize(first + self.lines, Line::default());
+        self.sums.resize(2 * self.elements.len(), Line::default());
+        store_scaled(s, query, factor, 0, bytemuck::cast_slice_mut(&mut self.elements[first..]));
         let scale = scale / s.lanes(factor)[0];
         self.queries.push(Query { total: [0.0; LANES], scale, exponent: -1e9 });
     }
 
     /// Writes a query's result.
     #[inline(always)]
-    pub fn finish<S: Simd>(&self, s: S, query: usize, out: &mut Row) {
+    pub fn finish<S: Simd>(&self, s: S, query: usize, out: &mut [f32]) {
         let inverse = s.div(s.splat(1.0), s.fold(s.load(&self.queries[query].total), Fold::Sum));
-        let out = out.as_chunks_mut::<VECTORS>().0;
-        for (strip, out) in self.strips[query * out.len()..].iter().zip(out) {
-            for v in 0..VECTORS {
-                s.store(s.mul(s.load(&strip.sums[v]), inverse), &mut out[v]);
+        let sums = &self.sums.as_chunks::<2>().0[query * self.lines..];
+        for (sums, out) in sums.iter().zip(out.chunks_mut(SHORTS)) {
+            let even = s.lanes(s.mul(s.floats(s.load_line(&sums[0])), inverse));
+            let odd = s.lanes(s.mul(s.floats(s.load_line(&sums[1])), inverse));
+            let mut pairs = [[0.0; 2]; LANES];
+            for i in 0..LANES {
+                pairs[i] = [even[i], odd[i]];
             }
+            store_first::<_, SHORTS>(bytemuck::cast(pairs), out);
         }
     }
 
     /// Adds a page to its `viewers`: each is a query, and a bit for each position that it sees.
-    pub fn attend(&mut self, isa: Isa, page: &Page, viewers: &[(usize, u64)]) {
-        let strips = page.keys.len();
+    /// Prefetches the rest of the `next` page.
+    pub fn attend(&mut self, isa: Isa, page: &Page, viewers: &[(usize, u64)], next: Prefetcher) {
+        let (lines, vectors) = (self.lines, 2 * self.lines);
         // A query to a lane, so that what is one number for each is found for all at once.
-        vectorize!(isa, |s| for batch in viewers.chunks(LANES) {
-            let count = batch.len();
-            for (strip, keys) in page.keys.iter().enumerate() {
-                for (line, (query, _)) in self.lines.iter_mut().zip(batch) {
-                    *line = self.strips[query * strips + strip].pairs;
-                }
-                multiply(s, &self.lines[..count], keys, &mut self.products, strip > 0);
-            }
-            let [old, new] = self.weigh(s, page, batch);
-            for (strip, values) in page.values.iter().enumerate() {
-                multiply(s, &self.lines[..count], values, &mut self.products, false);
-                for (i, (query, _)) in batch.iter().enumerate() {
-                    let sums = &mut self.strips[query * strips + strip].sums;
-                    for v in 0..VECTORS {
-                        let added = s.convert(s.load_line(&self.products[i][v]));
-                        let kept = s.mul(s.load(&sums[v]), s.splat(old[i]));
-                        s.store(s.mul_add(added, s.splat(new[i]), kept), &mut sums[v]);
+        vectorize!(isa, |s| {
+            let next = &mut { next };
+            for batch in viewers.chunks(LANES) {
+                let elements = |i: usize| &self.elements[batch[i].0 * lines..][..lines];
+                multiply::<_, VECTORS>(
+                    s,
+                    elements,
+                    &page.keys,
+                    &mut self.products[..batch.len()],
+                    next,
+                );
+                let [old, new] = self.weigh(s, page, batch);
+                for (first, values) in (0..vectors).step_by(VECTORS).zip(&page.values) {
+                    let (weights, products) =
+                        (|i: usize| &self.weights[i][..], &mut self.products[..batch.len()]);
+                    let width = VECTORS.min(vectors - first);
+                    match width {
+                        VECTORS => multiply::<_, VECTORS>(s, weights, values, products, next),
+                        _ => multiply::<_, 2>(s, weights, values, products, next),
+                    }
+                    for (i, (query, _)) in batch.iter().enumerate() {
+                        let sums = &mut self.sums[query * vectors + first..][..width];
+                        for (sum, product) in sums.iter_mut().zip(&products[i]) {
+                            let added = s.convert(s.load_line(product));
+                            let kept = s.mul(s.floats(s.load_line(sum)), s.splat(old[i]));
+                            s.store_line(s.bits(s.mul_add(added, s.splat(new[i]), kept)), sum);
+                        }
                     }
                 }
             }
         })
     }
 
-    /// Turns the scores in `products` into weights in `lines`, each with its value's scale folded
-    /// in. Returns each query's factors for its sums so far, and for this page's.
+    /// Turns the scores in `products` into `weights`, each with its value's scale folded in.
+    /// Returns each query's factors for its sums so far, and for this page's.
     #[inline(always)]
     fn weigh<S: Simd>(&mut self, s: S, page: &Page, batch: &[(usize, u64)]) -> [[f32; LANES]; 2] {
         let (mut peaks, mut before) = ([s.splat_int(0); LANES], [0.0; LANES]);
@@ -152,7 +159,7 @@ impl Queries {
             }
             for half in 0..2 {
                 let pairs = s.pair_shorts(shorts[2 * half], shorts[2 * half + 1]);
-                s.store_line(pairs, &mut self.lines[i][half]);
+                s.store_line(pairs, &mut self.weights[i][half]);
             }
             let query = &mut self.queries[query];
             let kept = s.mul(s.load(&query.total), s.splat(old[i]));
@@ -163,44 +170,56 @@ impl Queries {
     }
 }
 
-/// Puts the product of each of `lines` with `square` in `out`, or adds it to what is there.
+/// Puts in `out[i]` the product of `row(i)` with the first `V` vectors of `matrix`.
 #[inline(always)]
-fn multiply<S: Simd>(s: S, mut lines: &[Pairs], square: &Square, mut out: &mut [Wide], add: bool) {
-    while !lines.is_empty() {
-        let done = match lines.len() {
-            4.. if S::REGISTERS >= 32 => multiply_first::<S, 4>(s, lines, square, out, add),
-            3 if S::REGISTERS >= 32 => multiply_first::<S, 3>(s, lines, square, out, add),
-            2 if S::REGISTERS >= 32 => multiply_first::<S, 2>(s, lines, square, out, add),
-            _ => multiply_first::<S, 1>(s, lines, square, out, add),
+fn multiply<'a, S: Simd, const V: usize>(
+    s: S,
+    row: impl Fn(usize) -> &'a [Line],
+    matrix: &[Wide],
+    out: &mut [Wide],
+    next: &mut Prefetcher,
+) {
+    let mut done = 0;
+    while done < out.len() {
+        let (row, out) = (|t| row(done + t), &mut out[done..]);
+        done += match out.len() {
+            4.. if S::REGISTERS >= 32 => multiply_first::<S, V, 4>(s, row, matrix, out, next),
+            3 if S::REGISTERS >= 32 => multiply_first::<S, V, 3>(s, row, matrix, out, next),
+            2 if S::REGISTERS >= 32 => multiply_first::<S, V, 2>(s, row, matrix, out, next),
+            _ => multiply_first::<S, V, 1>(s, row, matrix, out, next),
         };
-        (lines, out) = (&lines[done..], &mut out[done..]);
     }
 }
 
-/// [`multiply`] for the first `T` lines, in registers. Returns `T`.
+/// [`multiply`] for the first `T` rows, in registers. Returns `T`.
 #[inline(always)]
-fn multiply_first<S: Simd, const T: usize>(
+fn multiply_first<'a, S: Simd, const V: usize, const T: usize>(
     s: S,
-    lines: &[Pairs],
-    square: &Square,
+    row: impl Fn(usize) -> &'a [Line],
+    matrix: &[Wide],
     out: &mut [Wide],
-    add: bool,
+    next: &mut Prefetcher,
 ) -> usize {
-    let (lines, out): (&[[i32; PAIRS]], _) = (bytemuck::cast_slice(&lines[..T]), &mut out[..T]);
-    let mut sums = [[s.splat_int(0); VECTORS]; T];
-    for i in 0..PAIRS {
-        for v in 0..VECTORS {
-            let column = s.load_line(&square[i][v]);
-            for t in 0..T {
-                sums[t][v] = s.dot_shorts(sums[t][v], column, s.splat_int(lines[t][i]));
+    let matrix = matrix.as_chunks::<LANES>().0;
+    let mut rows: [&[Line]; T] = [&[]; T];
+    for t in 0..T {
+        rows[t] = &row(t)[..matrix.len()];
+    }
+    let mut sums = [[s.splat_int(0); V]; T];
+    for line in 0..matrix.len() {
+        for i in 0..LANES {
+            next.step(s);
+            for v in 0..V {
+                let column = s.load_line(&matrix[line][i][v]);
+                for t in 0..T {
+                    sums[t][v] = s.dot_shorts(sums[t][v], column, s.splat_int(rows[t][line].0[i]));
+                }
             }
         }
     }
     for t in 0..T {
-        for v in 0..VECTORS {
-            let sum =
-                if add { s.add_ints(sums[t][v], s.load_line(&out[t][v])) } else { sums[t][v] };
-            s.store_line(sum, &mut out[t][v]);
+        for v in 0..V {
+            s.store_line(sums[t][v], &mut out[t][v]);
         }
     }
     T

@@ -1,11 +1,13 @@
 use super::*;
+use half::f16;
 use rand::rngs::ChaCha8Rng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use std::cell::RefCell;
 use std::ops::Range;
 
-const CELLS: usize = 512;
+/// Not a whole number of vectors.
+const CELLS: usize = 501;
 const SCALE: f32 = 0.2;
 /// Two sequences, whose first tokens are the same.
 const LENGTH: usize = 200;
@@ -17,6 +19,8 @@ type Place = (usize, usize);
 struct Text {
     shape: Shape,
     window: usize,
+    /// Whether a token sees the later ones too, within its window.
+    looks_ahead: bool,
     /// Queries, keys and values, by [`Text::token`].
     vectors: [Vec<Vec<f32>>; 3],
 }
@@ -27,7 +31,7 @@ impl Text {
             let mut half = |_| f16::from_f32(element()).to_f32();
             (0..2 * LENGTH).map(|_| (0..heads * shape.head_size).map(&mut half).collect()).collect()
         });
-        Text { shape, window, vectors }
+        Text { shape, window, looks_ahead: false, vectors }
     }
 
     fn token((sequence, position): Place) -> usize {
@@ -35,7 +39,8 @@ impl Text {
     }
 
     fn seen(&self, (sequence, position): Place) -> impl Iterator<Item = usize> + Clone {
-        let positions = (position + 1).saturating_sub(self.window)..=position;
+        let ahead = if self.looks_ahead { self.window } else { 1 };
+        let positions = (position + 1).saturating_sub(self.window)..LENGTH.min(position + ahead);
         positions.map(move |position| Text::token((sequence, position)))
     }
 
@@ -65,21 +70,20 @@ impl Text {
         let Shape { heads, kv_heads, head_size } = self.shape;
         let mut cells: Vec<usize> = (0..CELLS).collect();
         cells.shuffle(&mut ChaCha8Rng::seed_from_u64(steps.len() as u64));
-        let [keys, values] = [1, 2].map(|kind| {
-            let mut pool = vec![vec![f16::NAN; kv_heads * head_size]; CELLS];
+        let [keys, values] = [(1, Side::Key), (2, Side::Value)].map(|(kind, side)| {
+            let mut pool = vec![i16::MAX; kv_heads * CELLS * head_size];
             for (vector, &cell) in self.vectors[kind].iter().zip(&cells) {
-                pool[cell] = vector.iter().copied().map(f16::from_f32).collect();
+                let outs = pool.chunks_mut(head_size).skip(cell).step_by(CELLS);
+                encode(isa, side, vector.chunks(head_size).zip(outs));
             }
-            pool.concat()
+            pool
         });
-        let cache =
-            Cache { keys: bytemuck::cast_slice(&keys), values: bytemuck::cast_slice(&values) };
-        let attention = Attention { shape: self.shape, scale: SCALE, cache };
+        let attention = Attention { shape: self.shape, scale: SCALE, keys: &keys, values: &values };
 
         let mut results = vec![vec![0.0; heads * head_size]; 2 * LENGTH];
         let parts = results.iter_mut().flat_map(|result| result.chunks_mut(head_size));
         let parts: Vec<_> = parts.map(|part| RefCell::new(Some(part))).collect();
-        let (mut positions, mut work) = (Positions::default(), Workspace::default());
+        let (mut history, mut work) = (History::default(), Workspace::default());
         for rows in steps {
             let mut mask = vec![f16::NEG_INFINITY; rows.len() * CELLS];
             for (line, &row) in mask.chunks_mut(CELLS).zip(rows) {
@@ -87,14 +91,19 @@ impl Text {
             }
             let token = |row: usize| Text::token(rows[row]);
             let written: Vec<i64> = (0..rows.len()).map(|row| cells[token(row)] as i64).collect();
-            let plan = Plan::new(isa, self.shape, &mask, &written, &mut positions, threads);
-            let query = |row, head| {
-                self.vectors[0][token(row)][head * head_size..][..head_size].as_chunks().0
+            written.iter().for_each(|&cell| history.record(cell as usize));
+            let positions: Vec<i32> = rows.iter().map(|&(_, position)| position as i32).collect();
+            let mask = Mask {
+                rows: rows.len(),
+                cells: CELLS,
+                values: MaskValues::Halves(&mask),
+                history: &history,
+                written: &written,
+                positions: &positions,
             };
-            let out = |row, head: usize| {
-                let part: &mut [f32] = parts[token(row) * heads + head].take().expect("once");
-                part.as_chunks_mut().0
-            };
+            let plan = Plan::new(isa, self.shape, &mask, threads);
+            let query = |row, head| &self.vectors[0][token(row)][head * head_size..][..head_size];
+            let out = |row, head: usize| parts[token(row) * heads + head].take().expect("once");
             (0..plan.tasks())
                 .for_each(|task| attention.run(isa, (&plan, task), &mut work, query, out));
         }
@@ -119,7 +128,15 @@ fn side_by_side(width: usize) -> Vec<Vec<Place>> {
 }
 
 fn texts() -> impl Iterator<Item = Text> {
-    let forms = [(6, 2, 64, LENGTH), (2, 2, 128, LENGTH), (4, 1, 64, 70), (1, 1, 256, 9)];
+    let forms = [
+        (6, 2, 64, LENGTH),
+        (2, 2, 128, LENGTH),
+        (4, 1, 64, 70),
+        (1, 1, 256, 9),
+        (3, 3, 32, LENGTH),
+        (2, 1, 72, 100),
+        (1, 1, 96, LENGTH),
+    ];
     forms.into_iter().map(|(heads, kv_heads, head_size, window)| {
         let mut random = ChaCha8Rng::seed_from_u64(1);
         // With a few outliers, as real models have.
@@ -130,10 +147,10 @@ fn texts() -> impl Iterator<Item = Text> {
 }
 
 /// The greatest error, as a share of the greatest exact result for the same head.
-fn worst_error(text: &Text, isa: Isa) -> f64 {
-    let results = text.run(isa, &whole_prompts(), 2);
+fn worst_error(text: &Text, isa: Isa, steps: &[Vec<Place>]) -> f64 {
+    let results = text.run(isa, steps, 2);
     let mut worst: f64 = 0.0;
-    for place in whole_prompts().concat() {
+    for place in steps.concat() {
         for (head, ours) in results[Text::token(place)].chunks(text.shape.head_size).enumerate() {
             assert!(ours.iter().all(|x| x.is_finite()));
             let exact = text.exact(place, head);
@@ -148,7 +165,16 @@ fn worst_error(text: &Text, isa: Isa) -> f64 {
 #[test]
 fn errors_stay_under_the_step_of_the_int8_that_follows() {
     for text in texts() {
-        let error = worst_error(&text, Isa::best());
+        let error = worst_error(&text, Isa::best(), &whole_prompts());
+        assert!(error < 1.0 / 127.0, "{:?}: {error}", text.shape);
+    }
+}
+
+#[test]
+fn a_row_may_see_later_ones() {
+    for text in texts() {
+        let text = Text { looks_ahead: true, ..text };
+        let error = worst_error(&text, Isa::best(), &[stretch(0, 0..LENGTH)]);
         assert!(error < 1.0 / 127.0, "{:?}: {error}", text.shape);
     }
 }
@@ -158,7 +184,7 @@ fn extremes_do_not_overflow() {
     let shape = Shape { heads: 1, kv_heads: 1, head_size: 128 };
     for isa in Isa::available() {
         for element in [0.0, 6e-8, -1.999, 1.999, 40.0] {
-            let error = worst_error(&Text::new(shape, LENGTH, || element), isa);
+            let error = worst_error(&Text::new(shape, LENGTH, || element), isa, &whole_prompts());
             assert!(error < 1e-3, "{isa:?}, all {element}: {error}");
         }
     }

@@ -4,9 +4,8 @@
 //! product then never adds across lanes. The bits within a word stay as GGUF has them, so a packed
 //! matrix is exactly as large as the file's, and a format is no more than how it unpacks.
 
-use super::{BLOCK, Encoding, PANEL_ROWS, Span};
-use crate::kernels::simd::{LANES, Line, Simd};
-use half::f16;
+use super::{Encoding, PANEL_ROWS, Span};
+use crate::kernels::{Isa, Line};
 use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,19 +14,34 @@ pub enum Format {
     Q4_0,
     Q8_0,
     Q4_K,
+    /// The same weights, with fewer multiplications and more additions.
+    Q4_K_Crossed,
     Q5_K,
     Q6_K,
+    F16,
 }
 
-/// Evaluates `$body` with `$F` as the type that unpacks `$format`.
+/// Evaluates `$quantized` or `$floats`, with `$F` as the type that reads `$format`.
 macro_rules! with_format {
     ($format:expr, $F:ident => $body:expr) => {
-        with_format!($format, $F => $body, [Q4_0 Q4Zero, Q8_0 Q8Zero, Q4_K Q4K, Q5_K Q5K, Q6_K Q6K])
+        with_format!($format, $F => $body, $body)
     };
-    ($format:expr, $F:ident => $body:expr, [$($name:ident $type:ident),*]) => {
+    ($format:expr, $F:ident => $quantized:expr, $floats:expr) => {{
+        use $crate::kernels::product::unpack::*;
+        with_format!($format, $F, [
+            Q4_0: Q4Zero => $quantized,
+            Q8_0: Q8Zero => $quantized,
+            Q4_K: Q4K<false> => $quantized,
+            Q4_K_Crossed: Q4K<true> => $quantized,
+            Q5_K: Q5K => $quantized,
+            Q6_K: Q6K => $quantized,
+            F16: F16 => $floats
+        ])
+    }};
+    ($format:expr, $F:ident, [$($name:ident: $type:ty => $body:expr),*]) => {
         match $format {$(
             Format::$name => {
-                type $F = $crate::kernels::product::format::$type;
+                type $F = $type;
                 $body
             }
         )*}
@@ -36,20 +50,28 @@ macro_rules! with_format {
 pub(super) use with_format;
 
 impl Format {
-    pub const ALL: [Format; 5] =
-        [Format::Q4_0, Format::Q8_0, Format::Q4_K, Format::Q5_K, Format::Q6_K];
+    pub const ALL: [Format; 7] = {
+        use Format::*;
+        [Q4_0, Q8_0, Q4_K, Q4_K_Crossed, Q5_K, Q6_K, F16]
+    };
+
+    /// The fastest way to multiply these weights with an instruction set.
+    pub fn fastest(self, isa: Isa) -> Format {
+        if self == Format::Q4_K && isa.has_spare_adders() { Format::Q4_K_Crossed } else { self }
+    }
 
     fn layout(self) -> Layout {
         with_format!(self, F => F::LAYOUT)
     }
 
-    /// How this format's input is quantized.
+    /// How this format's input is encoded.
     pub fn encoding(self) -> Encoding {
         let zero = match self {
             Format::Q4_0 => 8,
             Format::Q8_0 => 128,
             // Only the last has a zero point, but files mix the three.
-            Format::Q4_K | Format::Q5_K | Format::Q6_K => 32,
+            Format::Q4_K | Format::Q4_K_Crossed | Format::Q5_K | Format::Q6_K => 32,
+            Format::F16 => 0,
         };
         Encoding { span: self.layout().span, zero }
     }
@@ -79,12 +101,12 @@ impl Format {
 /// Where the fields lie in one of GGUF's blocks.
 pub struct Layout {
     pub(super) span: Span,
-    /// The offsets of its `f16` scales. Each becomes one line.
+    /// The offsets of its 16-bit floats. Each becomes one line.
     pub(super) halves: &'static [usize],
-    /// All its other bytes. Each word of them becomes two lines, after those of the scales.
-    words: Range<usize>,
+    /// All its other bytes. Each word of them becomes two lines, after those of the floats.
+    pub(super) words: Range<usize>,
     /// Bits to flip in each word, to make signed weights unsigned.
-    flip: u32,
+    pub(super) flip: u32,
 }
 
 impl Layout {
@@ -112,201 +134,5 @@ impl Layout {
                 }
             }
         }
-    }
-}
-
-/// One of GGUF's blocks, for 16 rows of a panel.
-#[derive(Clone, Copy)]
-pub struct Packed<'a, S> {
-    s: S,
-    halves: &'a [[[f16; LANES]; 2]],
-    words: &'a [[Line; 2]],
-    vector: usize,
-}
-
-impl<'a, S: Simd> Packed<'a, S> {
-    #[inline(always)]
-    pub fn new<F: Unpack>(s: S, lines: &'a [Line], vector: usize) -> Self {
-        let (halves, words) = lines.split_at(F::LAYOUT.halves.len());
-        Packed { s, halves: bytemuck::cast_slice(halves), words: words.as_chunks().0, vector }
-    }
-
-    #[inline(always)]
-    fn half(self, index: usize) -> S::Floats {
-        self.s.load_halves(&self.halves[index][self.vector])
-    }
-
-    #[inline(always)]
-    fn word(self, index: usize) -> S::Ints {
-        self.s.load_line(&self.words[index][self.vector])
-    }
-
-    /// The [`WORDS`] words from `first` on.
-    #[inline(always)]
-    fn at(self, first: usize) -> Self {
-        Packed { words: &self.words[first..][..WORDS], ..self }
-    }
-
-    /// The `count` bits from bit `first` up, of each byte in a word.
-    #[inline(always)]
-    fn field(self, index: usize, first: usize, count: usize) -> S::Ints {
-        let mask = self.s.splat_int(((1 << count) - 1) * 0x0101_0101);
-        self.s.and(self.s.shift_right(self.word(index), first), mask)
-    }
-
-    /// Puts `high` above the four bits of `low`.
-    #[inline(always)]
-    fn join(self, low: S::Ints, high: S::Ints) -> S::Ints {
-        self.s.or(low, self.s.shift_left(high, 4))
-    }
-
-    /// Four of the six-bit scales (`kind` 0) or minimums (1) that begin a Q4_K or Q5_K block.
-    #[inline(always)]
-    fn six_bits(self, kind: usize, block: usize) -> S::Ints {
-        match block < 4 {
-            true => self.field(kind, 0, 6),
-            false => self.join(self.field(2, 4 * kind, 4), self.field(kind, 6, 2)),
-        }
-    }
-
-    #[inline(always)]
-    fn six_bit_scale(self, block: usize) -> S::Floats {
-        let s = self.s;
-        let byte = s.shift_right(self.six_bits(0, block), 8 * (block % 4));
-        s.mul(self.half(0), s.convert(s.and(byte, s.splat_int(0xFF))))
-    }
-
-    /// The minimums of `block` and of the one two further on, as `i16`s, and their scale.
-    #[inline(always)]
-    pub fn minimums(self, block: usize) -> (S::Ints, S::Floats) {
-        let bytes = self.s.shift_right(self.six_bits(1, block), 8 * (block % 4));
-        (self.s.and(bytes, self.s.splat_int(0x00FF_00FF)), self.half(1))
-    }
-}
-
-/// What an unsigned weight stands above.
-#[derive(PartialEq)]
-pub enum Zero {
-    /// The middle of its range, which its [`Encoding`] makes up for.
-    Middle,
-    /// A minimum for each block; see [`Packed::minimums`].
-    Minimum,
-}
-
-/// How to read a format.
-pub trait Unpack {
-    const LAYOUT: Layout;
-    const BITS: usize;
-    const ZERO: Zero;
-    /// Scales in each [`BLOCK`] of columns: 1 or 2.
-    const GROUPS: usize = 1;
-
-    /// Four unsigned weights for each row: word `word` of the `block`th [`BLOCK`] of columns.
-    fn weights<S: Simd>(packed: Packed<S>, block: usize, word: usize) -> S::Ints;
-
-    /// The scale of the `group`th group of columns.
-    fn scale<S: Simd>(packed: Packed<S>, group: usize) -> S::Floats;
-}
-
-/// Words in a block, once it is unpacked to bytes.
-pub const WORDS: usize = BLOCK / 4;
-
-pub struct Q8Zero;
-
-impl Unpack for Q8Zero {
-    const LAYOUT: Layout =
-        Layout { span: Span::Block, halves: &[0], words: 2..34, flip: 0x8080_8080 };
-    const BITS: usize = 8;
-    const ZERO: Zero = Zero::Middle;
-
-    #[inline(always)]
-    fn weights<S: Simd>(packed: Packed<S>, _: usize, word: usize) -> S::Ints {
-        packed.word(word)
-    }
-
-    #[inline(always)]
-    fn scale<S: Simd>(packed: Packed<S>, _: usize) -> S::Floats {
-        packed.half(0)
-    }
-}
-
-pub struct Q4Zero;
-
-impl Unpack for Q4Zero {
-    const LAYOUT: Layout = Layout { span: Span::Block, halves: &[0], words: 2..18, flip: 0 };
-    const BITS: usize = 4;
-    const ZERO: Zero = Zero::Middle;
-
-    #[inline(always)]
-    fn weights<S: Simd>(packed: Packed<S>, _: usize, word: usize) -> S::Ints {
-        packed.field(word % 4, word / 4 * 4, 4)
-    }
-
-    #[inline(always)]
-    fn scale<S: Simd>(packed: Packed<S>, _: usize) -> S::Floats {
-        packed.half(0)
-    }
-}
-
-/// Words: 3 of scales and minimums, then 32 of nibbles.
-pub struct Q4K;
-
-impl Unpack for Q4K {
-    const LAYOUT: Layout = Layout { span: Span::Super, halves: &[0, 2], words: 4..144, flip: 0 };
-    const BITS: usize = 4;
-    const ZERO: Zero = Zero::Minimum;
-
-    #[inline(always)]
-    fn weights<S: Simd>(packed: Packed<S>, block: usize, word: usize) -> S::Ints {
-        packed.at(3 + block / 2 * WORDS).field(word, block % 2 * 4, 4)
-    }
-
-    #[inline(always)]
-    fn scale<S: Simd>(packed: Packed<S>, group: usize) -> S::Floats {
-        packed.six_bit_scale(group)
-    }
-}
-
-/// Words: 3 of scales and minimums, 8 of fifth bits, then 32 of nibbles.
-pub struct Q5K;
-
-impl Unpack for Q5K {
-    const LAYOUT: Layout = Layout { span: Span::Super, halves: &[0, 2], words: 4..176, flip: 0 };
-    const BITS: usize = 5;
-    const ZERO: Zero = Zero::Minimum;
-
-    #[inline(always)]
-    fn weights<S: Simd>(packed: Packed<S>, block: usize, word: usize) -> S::Ints {
-        let low = packed.at(11 + block / 2 * WORDS).field(word, block % 2 * 4, 4);
-        packed.join(low, packed.field(3 + word, block, 1))
-    }
-
-    #[inline(always)]
-    fn scale<S: Simd>(packed: Packed<S>, group: usize) -> S::Floats {
-        packed.six_bit_scale(group)
-    }
-}
-
-/// Words: 32 of nibbles, 16 of the two high bits, then 4 of signed scales.
-pub struct Q6K;
-
-impl Unpack for Q6K {
-    const LAYOUT: Layout = Layout { span: Span::Super, halves: &[208], words: 0..208, flip: 0 };
-    const BITS: usize = 6;
-    const ZERO: Zero = Zero::Middle;
-    const GROUPS: usize = 2;
-
-    #[inline(always)]
-    fn weights<S: Simd>(packed: Packed<S>, block: usize, word: usize) -> S::Ints {
-        let (half, quarter) = (block / 4, block % 4);
-        let low = packed.at((2 * half + quarter % 2) * WORDS).field(word, quarter / 2 * 4, 4);
-        packed.join(low, packed.at(32 + half * WORDS).field(word, 2 * quarter, 2))
-    }
-
-    #[inline(always)]
-    fn scale<S: Simd>(packed: Packed<S>, group: usize) -> S::Floats {
-        let s = packed.s;
-        let top = s.shift_left(packed.word(48 + group / 4), 24 - 8 * (group % 4));
-        s.mul(packed.half(0), s.convert(s.shift_right_signed(top, 24)))
     }
 }

@@ -1,34 +1,38 @@
-//! Quantized weights times int8 inputs.
+//! Packed weights times a batch of tokens.
 //!
-//! One block of a panel is unpacked into registers, and every token then passes over it, adding to
-//! sums in the first-level cache. The weights thus stream by once, at an even pace, and unpacking
-//! is shared by all tokens. Each token's sums take the same steps in the same order, whatever the
-//! other tokens are.
+//! Each token's sums take the same steps in the same order, whatever the other tokens are.
 
+mod bytes;
+mod cross;
+mod floats;
 mod format;
 mod input;
 #[cfg(test)]
 mod tests;
+mod unpack;
 
 pub use format::Format;
-pub use input::{Block, Encoding, quantize};
+pub use input::{Encoding, encode};
 
 use super::Isa;
-use super::rowwise::gate;
-use super::simd::{Fetch, LANES, Line, Simd, unroll, vectorize};
-use format::{Packed, Unpack, WORDS, Zero, with_format};
+use super::rowwise::Activation;
+use super::simd::{LANES, Line, Simd, vectorize};
+use bytemuck::cast_slice;
+use format::with_format;
 
-/// Columns that the kernel takes at a time.
-pub const BLOCK: usize = 32;
+/// Quantized columns that the kernel takes at a time.
+const BLOCK: usize = 32;
 pub const PANEL_ROWS: usize = 2 * LANES;
 /// The most tokens in one pass over a panel, so that their sums stay in the first-level cache.
 pub const MAX_TOKENS: usize = 64;
 /// How many lines ahead the weights are fetched from memory.
 const PREFETCH: usize = 160;
 
-/// The columns of an input that share a scale.
+/// The columns in one of GGUF's blocks, which in an input share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Span {
+    /// A vector of floats.
+    Lanes,
     Block,
     /// Eight blocks.
     Super,
@@ -37,6 +41,7 @@ enum Span {
 impl Span {
     const fn columns(self) -> usize {
         match self {
+            Span::Lanes => LANES,
             Span::Block => BLOCK,
             Span::Super => 8 * BLOCK,
         }
@@ -70,19 +75,33 @@ impl Tile {
         isa: Isa,
         format: Format,
         panel: &[Line],
-        input: &[Block],
+        input: &[i32],
         tokens: usize,
     ) {
         self.tokens = tokens;
-        with_format!(format, F => vectorize!(isa, |s| self.run::<_, F>(s, panel, input)));
+        let (totals, partials) = (&mut self.totals[..tokens], &mut self.partials[..tokens]);
+        with_format!(
+            format,
+            F => vectorize!(isa, |s| {
+                totals.fill(Sums::default());
+                bytes::multiply::<_, F>(s, panel, cast_slice(input), totals, partials)
+            }),
+            vectorize!(isa, |s| {
+                totals.fill(Sums::default());
+                floats::multiply::<_, F>(s, panel, cast_slice(input), totals)
+            })
+        );
     }
 
-    /// Replaces each result `x` by `silu(x)` times that of `up`.
-    pub fn gate(&mut self, isa: Isa, up: &Tile) {
+    /// Replaces each result `x` by its `activation` times that of `up`.
+    pub fn gate(&mut self, isa: Isa, activation: Activation, up: &Tile) {
         vectorize!(isa, |s| for (sums, up) in self.totals[..self.tokens].iter_mut().zip(&up.totals)
         {
             for v in 0..2 {
-                s.store(gate(s, s.load(&sums.0[v]), s.load(&up.0[v])), &mut sums.0[v]);
+                s.store(
+                    s.mul(activation.of(s, s.load(&sums.0[v])), s.load(&up.0[v])),
+                    &mut sums.0[v],
+                );
             }
         })
     }
@@ -101,165 +120,5 @@ impl Tile {
                 }
             }
         })
-    }
-
-    #[inline(always)]
-    fn run<S: Simd, F: Unpack>(&mut self, s: S, panel: &[Line], input: &[Block]) {
-        let tokens = self.tokens;
-        let blocks = F::LAYOUT.span.columns() / BLOCK;
-        let (totals, partials) = (&mut self.totals[..tokens], &mut self.partials[..tokens]);
-        totals.fill(Sums::default());
-
-        let spans = panel.chunks_exact(F::LAYOUT.lines()).zip(input.chunks_exact(blocks * tokens));
-        for (lines, input) in spans {
-            // Two blocks at a time, so that the compiler knows which nibble each is in.
-            for pair in 0..blocks.div_ceil(2) {
-                unroll!(odd in [0, 1] => if odd < blocks {
-                    let (block, share) = (2 * pair + odd, lines.len().div_ceil(blocks));
-                    let ahead = lines.as_ptr().wrapping_add(block * share + PREFETCH);
-                    s.prefetch_lines(ahead, share, Fetch::Soon);
-                    let sums = if blocks == 1 { &mut *totals } else { &mut *partials };
-                    multiply_block::<S, F>(s, lines, block, &input[block * tokens..][..tokens], sums);
-                });
-            }
-            if blocks > 1 {
-                close_span::<S, F>(s, lines, input, partials, totals);
-            }
-        }
-    }
-}
-
-/// Adds to `sums` the products of each token's `input` with one block of a span's `lines`.
-#[inline(always)]
-fn multiply_block<S: Simd, F: Unpack>(
-    s: S,
-    lines: &[Line],
-    block: usize,
-    input: &[Block],
-    sums: &mut [Sums],
-) {
-    if S::REGISTERS >= 32 {
-        Weights::<S, 2>::unpack::<F>(s, lines, block, 0).apply::<F>(input, sums);
-    } else {
-        for vector in 0..2 {
-            Weights::<S, 1>::unpack::<F>(s, lines, block, vector).apply::<F>(input, sums);
-        }
-    }
-}
-
-/// One block of weights, for `V` vectors of rows from the `first` on.
-struct Weights<S: Simd, const V: usize> {
-    s: S,
-    first: usize,
-    words: [[S::Ints; V]; WORDS],
-    scales: [[S::Floats; V]; 2],
-}
-
-impl<S: Simd, const V: usize> Weights<S, V> {
-    #[inline(always)]
-    fn unpack<F: Unpack>(s: S, lines: &[Line], block: usize, first: usize) -> Self {
-        let (mut words, mut scales) = ([[s.splat_int(0); V]; WORDS], [[s.splat(0.0); V]; 2]);
-        for v in 0..V {
-            let packed = Packed::new::<F>(s, lines, first + v);
-            for word in 0..WORDS {
-                words[word][v] = F::weights(packed, block, word);
-            }
-            for group in 0..F::GROUPS {
-                scales[group][v] = F::scale(packed, block * F::GROUPS + group);
-            }
-        }
-        Weights { s, first, words, scales }
-    }
-
-    /// Adds each token's product with these weights to its sums.
-    #[inline(always)]
-    fn apply<F: Unpack>(&self, input: &[Block], sums: &mut [Sums]) {
-        // Enough independent chains of dot products to hide their latency, yet fit the registers.
-        let step = if S::REGISTERS >= 32 { 4 / F::GROUPS } else { 2 };
-        let (whole, rest) = input.split_at(input.len() - input.len() % step);
-        let (whole_sums, rest_sums) = sums.split_at_mut(whole.len());
-        for (input, sums) in whole.chunks_exact(step).zip(whole_sums.chunks_exact_mut(step)) {
-            match step {
-                4 => self.apply_to::<F, 4>(input, sums),
-                _ => self.apply_to::<F, 2>(input, sums),
-            }
-        }
-        match (rest, rest_sums) {
-            ([_, _, _], sums @ [_, _, _]) => self.apply_to::<F, 3>(rest, sums),
-            ([_, _], sums @ [_, _]) => self.apply_to::<F, 2>(rest, sums),
-            ([_], sums @ [_]) => self.apply_to::<F, 1>(rest, sums),
-            _ => {}
-        }
-    }
-
-    #[inline(always)]
-    fn apply_to<F: Unpack, const T: usize>(&self, input: &[Block], sums: &mut [Sums]) {
-        let s = self.s;
-        let mut dots = [[[s.splat_int(0); V]; T]; 2];
-        unroll!(group in [0, 1] => if group < F::GROUPS {
-            let words = group * WORDS / F::GROUPS..(group + 1) * WORDS / F::GROUPS;
-            let mut quants: [&[i32]; T] = [&[]; T];
-            for t in 0..T {
-                quants[t] = &input[t].words[words.clone()];
-                if F::ZERO == Zero::Middle {
-                    dots[group][t] = [s.splat_int(input[t].biases[group]); V];
-                }
-            }
-            s.dot_bytes(&mut dots[group], &self.words[words], quants, F::BITS);
-        });
-        for t in 0..T {
-            for v in 0..V {
-                let place = &mut sums[t].0[self.first + v];
-                let mut sum = s.load(place);
-                for group in 0..F::GROUPS {
-                    let scale = match F::LAYOUT.span {
-                        Span::Block => s.mul(self.scales[group][v], s.splat(input[t].scale)),
-                        Span::Super => self.scales[group][v],
-                    };
-                    sum = s.mul_add(s.convert(dots[group][t][v]), scale, sum);
-                }
-                s.store(sum, place);
-            }
-        }
-    }
-}
-
-/// Moves the partial sums of a [`Span::Super`] to the totals, less the weights' minimums.
-#[inline(always)]
-fn close_span<S: Simd, F: Unpack>(
-    s: S,
-    lines: &[Line],
-    input: &[Block],
-    partials: &mut [Sums],
-    totals: &mut [Sums],
-) {
-    /// With the block two further on, each covers a quarter of the span.
-    const PAIRS: [usize; 4] = [0, 1, 4, 5];
-    let tokens = totals.len();
-    let mut minimums = [[(s.splat_int(0), s.splat(0.0)); 2]; PAIRS.len()];
-    let mut inputs: [&[Block]; PAIRS.len()] = [&[]; PAIRS.len()];
-    for (i, block) in PAIRS.into_iter().enumerate() {
-        inputs[i] = &input[block * tokens..][..tokens];
-        for v in 0..2 {
-            if F::ZERO == Zero::Minimum {
-                minimums[i][v] = Packed::new::<F>(s, lines, v).minimums(block);
-            }
-        }
-    }
-    for t in 0..tokens {
-        for v in 0..2 {
-            let mut partial = s.load(&partials[t].0[v]);
-            s.store(s.splat(0.0), &mut partials[t].0[v]);
-            if F::ZERO == Zero::Minimum {
-                let mut below = s.splat_int(0);
-                for i in 0..PAIRS.len() {
-                    let sums = s.splat_int(inputs[i][t].sum_pair);
-                    below = s.dot_shorts(below, minimums[i][v].0, sums);
-                }
-                partial = s.mul_add(s.convert(below), minimums[0][v].1, partial);
-            }
-            let total = &mut totals[t].0[v];
-            s.store(s.mul_add(partial, s.splat(inputs[0][t].scale), s.load(total)), total);
-        }
     }
 }

@@ -13,21 +13,22 @@ fn dequantize(format: Format, bytes: &[u8]) -> Vec<f32> {
     let kind = match format {
         Format::Q4_0 => ggml::GGML_TYPE_Q4_0,
         Format::Q8_0 => ggml::GGML_TYPE_Q8_0,
-        Format::Q4_K => ggml::GGML_TYPE_Q4_K,
+        Format::Q4_K | Format::Q4_K_Crossed => ggml::GGML_TYPE_Q4_K,
         Format::Q5_K => ggml::GGML_TYPE_Q5_K,
         Format::Q6_K => ggml::GGML_TYPE_Q6_K,
+        Format::F16 => ggml::GGML_TYPE_F16,
     };
     let mut values = vec![0.0; ROWS * COLUMNS];
     // SAFETY: `bytes` has been checked to hold as many values as are asked for.
     unsafe {
         assert_eq!(ggml::ggml_row_size(kind, values.len() as i64), bytes.len());
-        let to_float = (*ggml::ggml_get_type_traits(kind)).to_float.expect("a quantized type");
+        let to_float = (*ggml::ggml_get_type_traits(kind)).to_float.expect("not F32");
         to_float(bytes.as_ptr().cast(), values.as_mut_ptr(), values.len() as i64);
     }
     values
 }
 
-/// A matrix of the given bytes, but for its scales, which are random and finite.
+/// A matrix of the given bytes, but for its floats, which are random and finite.
 fn matrix(format: Format, random: &mut ChaCha8Rng, fill: Option<u8>) -> Vec<u8> {
     let size = ROWS * format.row_bytes(COLUMNS);
     let mut bytes: Vec<u8> = (0..size).map(|_| fill.unwrap_or_else(|| random.random())).collect();
@@ -45,9 +46,12 @@ fn multiply(isa: Isa, format: Format, bytes: &[u8], tokens: &[Vec<f32>]) -> Vec<
     let lines = format.panel_lines(COLUMNS);
     let mut panels = vec![Line([-1; LANES]); ROWS.div_ceil(PANEL_ROWS) * lines];
     format.pack(COLUMNS, bytes, &mut panels);
-    let mut input = vec![Block::default(); tokens.len() * COLUMNS / BLOCK];
+    let (columns, words) = format.encoding().block();
+    let mut input = vec![0; tokens.len() * COLUMNS / columns * words];
     for (t, row) in tokens.iter().enumerate() {
-        quantize(isa, format.encoding(), row, |i, block| input[i * tokens.len() + t] = block);
+        encode(isa, format.encoding(), row, |i, block| {
+            input[(i * tokens.len() + t) * words..][..words].copy_from_slice(block)
+        });
     }
 
     let mut results = vec![vec![f32::NAN; ROWS]; tokens.len()];
@@ -62,13 +66,15 @@ fn multiply(isa: Isa, format: Format, bytes: &[u8], tokens: &[Vec<f32>]) -> Vec<
 
 /// Tokens that int8 holds exactly, so that only the last bits may differ from exact arithmetic.
 /// The first three are the extremes: all greatest, all least, and all zero.
-fn exact_tokens(random: &mut ChaCha8Rng, count: usize) -> Vec<Vec<f32>> {
+fn exact_tokens(format: Format, random: &mut ChaCha8Rng, count: usize) -> Vec<Vec<f32>> {
+    let crossed = |i: usize| format.encoding().span == Span::Super && i % BLOCK < LANES;
+    let limit = |i| if crossed(i) { cross::LIMIT } else { 127 };
     let token = |t| {
         let value = |i: usize| match (t, i % BLOCK) {
-            (0, _) | (3.., 0) => 127.0,
-            (1, _) => -127.0,
+            (0, _) | (3.., 0) => limit(i) as f32,
+            (1, _) => -limit(i) as f32,
             (2, _) => 0.0,
-            _ => f32::from(random.random_range(-127..=127i8)),
+            _ => random.random_range(-limit(i)..=limit(i)) as f32,
         };
         (0..COLUMNS).map(value).enumerate().map(|(i, x)| x / (1 + i / 256) as f32).collect()
     };
@@ -80,7 +86,7 @@ fn every_format_matches_ggml_s_reading_of_it() {
     let random = &mut ChaCha8Rng::seed_from_u64(1);
     for format in Format::ALL {
         for fill in [None, Some(0x00), Some(0x7F), Some(0x80), Some(0xFF)] {
-            let (bytes, tokens) = (matrix(format, random, fill), exact_tokens(random, 7));
+            let (bytes, tokens) = (matrix(format, random, fill), exact_tokens(format, random, 7));
             let weights = dequantize(format, &bytes);
             for isa in Isa::available() {
                 for (token, results) in tokens.iter().zip(multiply(isa, format, &bytes, &tokens)) {
@@ -106,7 +112,7 @@ fn a_token_s_bits_depend_on_neither_its_batch_nor_the_instruction_set() {
         let bytes = matrix(format, random, None);
         let together = multiply(Isa::best(), format, &bytes, &tokens);
         for isa in Isa::available() {
-            for count in 1..=9 {
+            for count in 1..=13 {
                 let part = count..2 * count;
                 let results = multiply(isa, format, &bytes, &tokens[part.clone()]);
                 assert_eq!(results, together[part], "{isa:?} {format:?}, {count} tokens");

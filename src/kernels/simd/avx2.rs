@@ -52,10 +52,6 @@ impl Simd for Avx2 {
             values.as_mut_ptr().cast::<Floats>().write_unaligned(x);
         fn load_halves(values: &[f16; LANES]) -> Floats =
             halves!(h => _mm256_cvtph_ps(_mm_loadu_si128(values.as_ptr().add(8 * h).cast())));
-        fn store_halves(x: Floats, values: &mut [f16; LANES]) = {
-            let narrow = halves!(h => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x[h]));
-            values.as_mut_ptr().cast::<[__m128i; 2]>().write_unaligned(narrow)
-        };
         fn add(a: Floats, b: Floats) -> Floats = halves!(h => _mm256_add_ps(a[h], b[h]));
         fn sub(a: Floats, b: Floats) -> Floats = halves!(h => _mm256_sub_ps(a[h], b[h]));
         fn mul(a: Floats, b: Floats) -> Floats = halves!(h => _mm256_mul_ps(a[h], b[h]));
@@ -82,11 +78,11 @@ impl Simd for Avx2 {
         fn store_ints(x: Ints, values: &mut [i32; LANES]) =
             values.as_mut_ptr().cast::<Ints>().write_unaligned(x);
         fn store_narrow(x: Ints, values: &mut [i8; LANES]) = {
-            let shorts = halves!(h => {
-                _mm_packs_epi32(_mm256_castsi256_si128(x[h]), _mm256_extracti128_si256::<1>(x[h]))
-            });
-            _mm_storeu_si128(values.as_mut_ptr().cast(), _mm_packs_epi16(shorts[0], shorts[1]))
+            let [low, high] = to_shorts(x);
+            _mm_storeu_si128(values.as_mut_ptr().cast(), _mm_packs_epi16(low, high))
         };
+        fn store_shorts(x: Ints, values: &mut [i16; LANES]) =
+            values.as_mut_ptr().cast::<[__m128i; 2]>().write_unaligned(to_shorts(x));
         fn add_ints(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_add_epi32(a[h], b[h]));
         fn sub_ints(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_sub_epi32(a[h], b[h]));
         fn and(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_and_si256(a[h], b[h]));
@@ -97,11 +93,22 @@ impl Simd for Avx2 {
             halves!(h => _mm256_srl_epi32(x[h], _mm_cvtsi32_si128(bits as i32)));
         fn shift_right_signed(x: Ints, bits: usize) -> Ints =
             halves!(h => _mm256_sra_epi32(x[h], _mm_cvtsi32_si128(bits as i32)));
-        fn max_shorts(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_max_epu16(a[h], b[h]));
+        fn drop_nibbles(x: Ints) -> Ints = halves!(h => _mm256_srai_epi16::<4>(x[h]));
         fn pair_shorts(a: Ints, b: Ints) -> Ints =
             halves!(h => _mm256_blend_epi16::<0xAA>(a[h], _mm256_slli_epi32::<16>(b[h])));
         fn dot_shorts(sum: Ints, a: Ints, b: Ints) -> Ints =
             halves!(h => _mm256_add_epi32(sum[h], _mm256_madd_epi16(a[h], b[h])));
+        fn add_bytes(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_add_epi8(a[h], b[h]));
+        fn dot_quads(sum: Ints, unsigned: Ints, signed: Ints) -> Ints = halves!(h => {
+            // One product in each 16-bit sum cannot saturate.
+            let mut sum = sum[h];
+            for byte in [0x00FF, !0x00FF] {
+                let part = _mm256_and_si256(unsigned[h], _mm256_set1_epi16(byte));
+                let products = _mm256_maddubs_epi16(part, signed[h]);
+                sum = _mm256_add_epi32(sum, _mm256_madd_epi16(products, _mm256_set1_epi16(1)));
+            }
+            sum
+        });
 
         fn exchange(a: Ints, b: Ints, run: usize) -> [Ints; 2] = match run {
             1 => [
@@ -165,6 +172,12 @@ impl Avx2 {
         fn add_products(sum: Ints, unsigned: Ints, signed: Ints) -> Ints =
             halves!(h => in_place(_mm256_add_epi16(sum[h], _mm256_maddubs_epi16(unsigned[h], signed[h]))));
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn to_shorts(x: Ints) -> [__m128i; 2] {
+    halves!(h => _mm_packs_epi32(_mm256_castsi256_si128(x[h]), _mm256_extracti128_si256::<1>(x[h])))
 }
 
 /// Keeps a sum in its place in the code. Left to itself, the compiler regroups the additions into

@@ -5,7 +5,9 @@ use half::f16;
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Avx512(());
+pub struct Avx512 {
+    pub(super) is_zen: bool,
+}
 
 impl Avx512 {
     pub(super) fn detect() -> Option<Avx512> {
@@ -14,7 +16,7 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        present.then_some(Avx512(()))
+        present.then(|| Avx512 { is_zen: __cpuid(0).ebx.to_le_bytes() == *b"Auth" })
     }
 
     pub fn enter<R>(self, body: impl FnOnce() -> R) -> R {
@@ -27,23 +29,30 @@ impl Avx512 {
     }
 }
 
-/// `vpdpbusd`, kept in its place. Left to itself, the compiler runs each chain of sums to its end
-/// before the next, spills registers to do so, and loses the overlap that hides their latency.
-#[inline]
-#[target_feature(enable = "avx512f,avx512vnni")]
-fn dot_in_order(mut sum: Ints, unsigned: Ints, signed: Ints) -> Ints {
-    // SAFETY: the instruction is enabled here, and touches only these registers.
-    unsafe {
-        std::arch::asm!(
-            "vpdpbusd {}, {}, {}",
-            inout(zmm_reg) sum,
-            in(zmm_reg) unsigned,
-            in(zmm_reg) signed,
-            options(nomem, nostack, preserves_flags),
-        );
-    }
-    sum
+/// Defines a dot product that is kept whole and in its place. Left to itself, the compiler runs each
+/// chain of sums to its end before the next, spills registers to do so, and loses the overlap that
+/// hides their latency. It also splits `vpdpwssd` in two.
+macro_rules! in_order {
+    ($name:ident) => {
+        #[inline]
+        #[target_feature(enable = "avx512f,avx512vnni")]
+        fn $name(mut sum: Ints, a: Ints, b: Ints) -> Ints {
+            // SAFETY: the instruction is enabled here, and touches only these registers.
+            unsafe {
+                std::arch::asm!(
+                    concat!(stringify!($name), " {}, {}, {}"),
+                    inout(zmm_reg) sum,
+                    in(zmm_reg) a,
+                    in(zmm_reg) b,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+            sum
+        }
+    };
 }
+in_order!(vpdpbusd);
+in_order!(vpdpwssd);
 
 type Floats = __m512;
 type Ints = __m512i;
@@ -59,10 +68,6 @@ impl Simd for Avx512 {
         fn store(x: Floats, values: &mut [f32; LANES]) = _mm512_storeu_ps(values.as_mut_ptr(), x);
         fn load_halves(values: &[f16; LANES]) -> Floats =
             _mm512_cvtph_ps(_mm256_loadu_si256(values.as_ptr().cast()));
-        fn store_halves(x: Floats, values: &mut [f16; LANES]) = _mm256_storeu_si256(
-            values.as_mut_ptr().cast(),
-            _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x),
-        );
         fn add(a: Floats, b: Floats) -> Floats = _mm512_add_ps(a, b);
         fn sub(a: Floats, b: Floats) -> Floats = _mm512_sub_ps(a, b);
         fn mul(a: Floats, b: Floats) -> Floats = _mm512_mul_ps(a, b);
@@ -82,6 +87,8 @@ impl Simd for Avx512 {
             _mm512_storeu_si512(values.as_mut_ptr().cast(), x);
         fn store_narrow(x: Ints, values: &mut [i8; LANES]) =
             _mm_storeu_si128(values.as_mut_ptr().cast(), _mm512_cvtepi32_epi8(x));
+        fn store_shorts(x: Ints, values: &mut [i16; LANES]) =
+            _mm256_storeu_si256(values.as_mut_ptr().cast(), _mm512_cvtepi32_epi16(x));
         fn add_ints(a: Ints, b: Ints) -> Ints = _mm512_add_epi32(a, b);
         fn sub_ints(a: Ints, b: Ints) -> Ints = _mm512_sub_epi32(a, b);
         fn and(a: Ints, b: Ints) -> Ints = _mm512_and_si512(a, b);
@@ -92,10 +99,13 @@ impl Simd for Avx512 {
             _mm512_srl_epi32(x, _mm_cvtsi32_si128(bits as i32));
         fn shift_right_signed(x: Ints, bits: usize) -> Ints =
             _mm512_sra_epi32(x, _mm_cvtsi32_si128(bits as i32));
-        fn max_shorts(a: Ints, b: Ints) -> Ints = _mm512_max_epu16(a, b);
+        fn drop_nibbles(x: Ints) -> Ints = _mm512_srai_epi16::<4>(x);
         fn pair_shorts(a: Ints, b: Ints) -> Ints =
             _mm512_mask_blend_epi16(0xAAAA_AAAA, a, _mm512_slli_epi32::<16>(b));
-        fn dot_shorts(sum: Ints, a: Ints, b: Ints) -> Ints = _mm512_dpwssd_epi32(sum, a, b);
+        fn dot_shorts(sum: Ints, a: Ints, b: Ints) -> Ints = vpdpwssd(sum, a, b);
+        fn add_bytes(a: Ints, b: Ints) -> Ints = _mm512_add_epi8(a, b);
+        fn dot_quads(sum: Ints, unsigned: Ints, signed: Ints) -> Ints =
+            vpdpbusd(sum, unsigned, signed);
 
         fn exchange(a: Ints, b: Ints, run: usize) -> [Ints; 2] = {
             let lane = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
@@ -125,8 +135,7 @@ impl Simd for Avx512 {
             for t in 0..T {
                 let input = self.splat_int(inputs[t][i]);
                 for v in 0..V {
-                    // SAFETY: `self` exists only on a CPU with VNNI.
-                    sums[t][v] = unsafe { dot_in_order(sums[t][v], weights[i][v], input) };
+                    sums[t][v] = self.dot_quads(sums[t][v], weights[i][v], input);
                 }
             }
         });

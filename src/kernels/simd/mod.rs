@@ -92,6 +92,24 @@ impl Isa {
         vectorize!(self, |s| s.prefetch_lines(lines.as_ptr(), lines.len(), Fetch::Later))
     }
 
+    /// Whether vectors can be added without holding up the multipliers.
+    pub fn has_spare_adders(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if let Isa::Avx512(set) = self {
+            return set.is_zen;
+        }
+        false
+    }
+
+    /// About how many tokens a quantized weight multiplies in the time that one byte takes to read.
+    pub fn tokens_per_byte(self) -> f32 {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512(_) => 16.0,
+            _ => 5.0,
+        }
+    }
+
     pub fn is_vectorized(self) -> bool {
         !matches!(self, Isa::Portable(_))
     }
@@ -113,7 +131,6 @@ pub trait Simd: Copy {
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
     fn store(self, x: Self::Floats, values: &mut [f32; LANES]);
     fn load_halves(self, values: &[f16; LANES]) -> Self::Floats;
-    fn store_halves(self, x: Self::Floats, values: &mut [f16; LANES]);
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -137,6 +154,8 @@ pub trait Simd: Copy {
     fn store_ints(self, x: Self::Ints, values: &mut [i32; LANES]);
     /// Stores each lane, which must lie in `i8`'s range, as one byte.
     fn store_narrow(self, x: Self::Ints, values: &mut [i8; LANES]);
+    /// The same in `i16`'s range, as two bytes.
+    fn store_shorts(self, x: Self::Ints, values: &mut [i16; LANES]);
     fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn sub_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
@@ -146,12 +165,16 @@ pub trait Simd: Copy {
     fn shift_right(self, x: Self::Ints, bits: usize) -> Self::Ints;
     /// Copies the sign in.
     fn shift_right_signed(self, x: Self::Ints, bits: usize) -> Self::Ints;
-    /// The greater of each pair of `u16`s.
-    fn max_shorts(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Divides each `i16` by 16, rounding down.
+    fn drop_nibbles(self, x: Self::Ints) -> Self::Ints;
     /// The low 16 bits of each lane of `a` and of `b`, side by side.
     fn pair_shorts(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// Adds to each lane of `sum` the two products of the `i16`s in that lane of `a` and `b`.
     fn dot_shorts(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Wraps around within each byte.
+    fn add_bytes(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Adds to each lane of `sum` the four products of the bytes in that lane of the others.
+    fn dot_quads(self, sum: Self::Ints, unsigned: Self::Ints, signed: Self::Ints) -> Self::Ints;
 
     /// Cuts both vectors into runs of `run` lanes (1, 2, 4 or 8), and swaps the odd runs of `a`
     /// with the even runs of `b`.
@@ -183,6 +206,11 @@ pub trait Simd: Copy {
     #[inline(always)]
     fn load_line(self, line: &Line) -> Self::Ints {
         self.load_bytes(bytemuck::cast_ref(line))
+    }
+
+    #[inline(always)]
+    fn load_shorts(self, shorts: &[i16; 2 * LANES]) -> Self::Ints {
+        self.load_bytes(bytemuck::cast_ref(shorts))
     }
 
     #[inline(always)]
@@ -252,6 +280,26 @@ pub trait Simd: Copy {
     }
 }
 
+/// The `index`th run of `N` values, filled up with zeros past their end.
+#[inline(always)]
+pub(super) fn padded<T: Copy + Default, const N: usize>(values: &[T], index: usize) -> [T; N] {
+    let rest = values.get(index * N..).unwrap_or_default();
+    rest.first_chunk().copied().unwrap_or_else(|| {
+        let mut run = [T::default(); N];
+        run[..rest.len()].copy_from_slice(rest);
+        run
+    })
+}
+
+/// Fills `out`, which has room for `N` values or fewer.
+#[inline(always)]
+pub(super) fn store_first<T: Copy, const N: usize>(values: [T; N], out: &mut [T]) {
+    match out.first_chunk_mut() {
+        Some(whole) => *whole = values,
+        None => out.copy_from_slice(&values[..out.len()]),
+    }
+}
+
 /// Repeats a loop's body for each value, where the compiler must see that value as a constant.
 macro_rules! unroll {
     ($name:ident in [$($value:expr),*] => $body:expr) => {$({
@@ -275,7 +323,6 @@ pub enum Fold {
     Sum,
     Max,
     IntSum,
-    ShortMax,
 }
 
 impl Fold {
@@ -285,7 +332,6 @@ impl Fold {
             Fold::Sum => s.bits(s.add(s.floats(a), s.floats(b))),
             Fold::Max => s.bits(s.max(s.floats(a), s.floats(b))),
             Fold::IntSum => s.add_ints(a, b),
-            Fold::ShortMax => s.max_shorts(a, b),
         }
     }
 }

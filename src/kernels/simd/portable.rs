@@ -35,7 +35,6 @@ impl Simd for Portable {
         fn load(values: &Floats) -> Floats = *values;
         fn store(x: Floats, values: &mut Floats) = *values = x;
         fn load_halves(values: &[f16; LANES]) -> Floats = values.map(f16::to_f32);
-        fn store_halves(x: Floats, values: &mut [f16; LANES]) = *values = x.map(f16::from_f32);
         fn add(a: Floats, b: Floats) -> Floats = from_fn(|i| a[i] + b[i]);
         fn sub(a: Floats, b: Floats) -> Floats = from_fn(|i| a[i] - b[i]);
         fn mul(a: Floats, b: Floats) -> Floats = from_fn(|i| a[i] * b[i]);
@@ -56,6 +55,7 @@ impl Simd for Portable {
         fn load_bytes(bytes: &[u8; 4 * LANES]) -> Ints = cast(*bytes);
         fn store_ints(x: Ints, values: &mut Ints) = *values = x;
         fn store_narrow(x: Ints, values: &mut [i8; LANES]) = *values = x.map(|x| x as i8);
+        fn store_shorts(x: Ints, values: &mut [i16; LANES]) = *values = x.map(|x| x as i16);
         fn add_ints(a: Ints, b: Ints) -> Ints = from_fn(|i| a[i].wrapping_add(b[i]));
         fn sub_ints(a: Ints, b: Ints) -> Ints = from_fn(|i| a[i].wrapping_sub(b[i]));
         fn and(a: Ints, b: Ints) -> Ints = from_fn(|i| a[i] & b[i]);
@@ -63,14 +63,19 @@ impl Simd for Portable {
         fn shift_left(x: Ints, bits: usize) -> Ints = x.map(|x| x << bits);
         fn shift_right(x: Ints, bits: usize) -> Ints = x.map(|x| (x as u32 >> bits) as i32);
         fn shift_right_signed(x: Ints, bits: usize) -> Ints = x.map(|x| x >> bits);
-        fn max_shorts(a: Ints, b: Ints) -> Ints = {
-            let [a, b] = [a, b].map(cast::<Ints, [u16; 2 * LANES]>);
-            cast::<[u16; 2 * LANES], Ints>(from_fn(|i| a[i].max(b[i])))
-        };
+        fn drop_nibbles(x: Ints) -> Ints = cast(cast::<Ints, [i16; 2 * LANES]>(x).map(|x| x >> 4));
         fn pair_shorts(a: Ints, b: Ints) -> Ints = from_fn(|i| a[i] & 0xFFFF | b[i] << 16);
         fn dot_shorts(sum: Ints, a: Ints, b: Ints) -> Ints = from_fn(|i| {
             let low = i32::from(a[i] as i16) * i32::from(b[i] as i16);
             sum[i].wrapping_add(low).wrapping_add((a[i] >> 16) * (b[i] >> 16))
+        });
+        fn add_bytes(a: Ints, b: Ints) -> Ints = {
+            let [a, b] = [a, b].map(cast::<Ints, [u8; 4 * LANES]>);
+            cast::<[u8; 4 * LANES], Ints>(from_fn(|i| a[i].wrapping_add(b[i])))
+        };
+        fn dot_quads(sum: Ints, unsigned: Ints, signed: Ints) -> Ints = from_fn(|i| {
+            let pairs = unsigned[i].to_le_bytes().into_iter().zip(signed[i].to_le_bytes());
+            sum[i] + pairs.map(|(w, x)| i32::from(w) * i32::from(x as i8)).sum::<i32>()
         });
         fn exchange(a: Ints, b: Ints, run: usize) -> [Ints; 2] = [
             from_fn(|i| if i & run == 0 { a[i] } else { b[i - run] }),
@@ -89,10 +94,8 @@ impl Simd for Portable {
     ) {
         for (sums, input) in sums.iter_mut().zip(inputs) {
             for (weights, &input) in weights.iter().zip(input) {
-                for (sum, weights) in sums.as_flattened_mut().iter_mut().zip(weights.as_flattened())
-                {
-                    let pairs = weights.to_le_bytes().into_iter().zip(input.to_le_bytes());
-                    *sum += pairs.map(|(w, x)| i32::from(w) * i32::from(x as i8)).sum::<i32>();
+                for v in 0..V {
+                    sums[v] = self.dot_quads(sums[v], weights[v], self.splat_int(input));
                 }
             }
         }

@@ -63,6 +63,7 @@ fn check(path: &Path) {
 fn a_real_model() {
     check(&smollm("q8_0"));
     check(&smollm("q4_0"));
+    check(&smollm("f16"));
 }
 
 #[test]

@@ -88,12 +88,20 @@ async fn a_real_model() {
 
 #[tokio::test]
 async fn every_format_on_every_instruction_set() {
-    for quantization in ["q4_0", "q8_0", "q4_k_m", "q5_k_m"] {
+    for quantization in ["q4_0", "q8_0", "q4_k_m", "q5_k_m", "f16"] {
         let path = Tiny { quantization, ..Tiny::new(Kind::Llama) }.path();
-        let traffic = Traffic::new(&Setup::plain(&path), 120).await;
         for kernels in our_kernels() {
-            traffic.check_all(Setup { model: load(&path, kernels), ..Setup::plain(&path) }).await;
+            let setup = Setup { model: load(&path, kernels), ..Setup::plain(&path) };
+            Traffic::new(&setup, 120).await.check_all(setup).await;
         }
+    }
+}
+
+#[tokio::test]
+async fn odd_head_sizes() {
+    for head_size in [32, 80, 96] {
+        let setup = Setup::plain(&Tiny { head_size, ..Tiny::new(Kind::Llama) }.path());
+        Traffic::new(&setup, 60).await.check_all(setup).await;
     }
 }
 

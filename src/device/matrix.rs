@@ -1,0 +1,86 @@
+//! The matrices that our products can use.
+
+use super::Device;
+use super::ffi::*;
+use super::tensor::{Rows, Tensor};
+use crate::kernels::product::{Format, PANEL_ROWS};
+use crate::kernels::{Isa, Line};
+use std::slice;
+
+/// With so many tokens it pays to pack a matrix anew for each product.
+const TOKENS_FOR_LOOSE: usize = 64;
+
+#[derive(Clone, Copy)]
+pub struct Matrix<'a> {
+    pub format: Format,
+    pub rows: usize,
+    pub columns: usize,
+    pub tensor: Tensor<'a>,
+}
+
+impl<'a> Matrix<'a> {
+    /// `None` for a tensor that even the packed buffer type holds unchanged.
+    pub fn new(tensor: Tensor<'a>, isa: Isa) -> Option<Matrix<'a>> {
+        let format = match tensor.type_ {
+            GGML_TYPE_Q4_0 => Format::Q4_0,
+            GGML_TYPE_Q8_0 => Format::Q8_0,
+            GGML_TYPE_Q4_K => Format::Q4_K,
+            GGML_TYPE_Q5_K => Format::Q5_K,
+            GGML_TYPE_Q6_K => Format::Q6_K,
+            GGML_TYPE_F16 => Format::F16,
+            _ => return None,
+        };
+        let [columns, rows, 1, 1] = tensor.shape() else { return None };
+        let whole = columns.is_multiple_of(format.encoding().span());
+        whole.then_some(Matrix { format: format.fastest(isa), rows, columns, tensor })
+    }
+
+    pub fn panels(&self) -> usize {
+        self.rows.div_ceil(PANEL_ROWS)
+    }
+
+    pub fn panel_lines(&self) -> usize {
+        self.format.panel_lines(self.columns)
+    }
+
+    pub fn lines(&self) -> usize {
+        self.panels() * self.panel_lines()
+    }
+
+    /// # Safety
+    /// The matrix lies packed at `start`, and nothing writes to it while the result lives.
+    pub unsafe fn panel(&self, start: *const Line, index: usize) -> &'a [Line] {
+        // SAFETY: the caller's promise.
+        let all = unsafe { slice::from_raw_parts(start, self.lines()) };
+        &all[index * self.panel_lines()..][..self.panel_lines()]
+    }
+}
+
+impl Device {
+    /// The packed matrix that a tensor is, or is a view of.
+    pub(super) fn matrix<'a>(&self, tensor: Tensor<'a>) -> Option<Matrix<'a>> {
+        let base = tensor.base();
+        (base.buffer()?.buft == self.extra_types[0]).then(|| Matrix::new(base, self.isa))?
+    }
+
+    /// The matrix and the input of a node that is a plain product with a whole packed matrix.
+    pub(super) fn product<'a>(&self, node: Tensor<'a>) -> Option<(Matrix<'a>, Rows)> {
+        let (weights, input) = operands(node)?;
+        Some((self.matrix(weights)?, input))
+    }
+
+    /// The same for weights that were loaded as they are, as an image encoder's always are.
+    pub(super) fn loose_product<'a>(&self, node: Tensor<'a>) -> Option<(Matrix<'a>, Rows)> {
+        let (weights, input) = operands(node)?;
+        let pays = weights.is_leaf()
+            && weights.buffer()?.buft == self.plain_type()
+            && input.count() >= TOKENS_FOR_LOOSE;
+        Some((Matrix::new(weights, self.isa).filter(|_| pays)?, input))
+    }
+}
+
+fn operands(node: Tensor) -> Option<(Tensor, Rows)> {
+    let (weights, input) = (node.source(0)?, node.source(1)?);
+    let plain = node.op == GGML_OP_MUL_MAT && node.op_params[1] == GGML_HINT_NONE as i32;
+    Some((weights, Rows::new(input, 1)?)).filter(|_| plain && weights == weights.base())
+}
