@@ -1,12 +1,15 @@
 //! One request on the worker: its sampler, its text and the rules that end it.
 
+use super::Shift;
 use super::draft::Guesses;
 use super::request::{Event, FinishReason, GenerationError, Request, Summary, Token};
+use super::state::{Restored, Save};
 use super::telemetry::InTransit;
 use crate::TokenId;
 use crate::decode::{Choice, ReplyText, Sampler};
-use crate::llama::{Model, Vocab};
-use crate::schedule::Sequence;
+use crate::llama::{Context, Model, Vocab};
+use crate::schedule::{Restore, Sequence, Slot};
+use std::ops::Range;
 use std::time::Instant;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
@@ -36,10 +39,17 @@ impl Submission {
         let vocab = model.vocab();
         let Submission { request, events, queued, .. } = self;
         let biased = request.sampling.logit_bias.iter().map(|(token, _)| token);
+        let (length, brought) =
+            (request.prompt.len(), request.restored.as_ref().map(Restored::length));
+        let longest = request.shift.map_or(length.saturating_add(request.max_new_tokens), |s| s.at);
         let fault = if request.prompt.is_empty() || request.max_new_tokens == 0 {
             Some("it has no prompt, or asks for no tokens")
-        } else if request.prompt.len().saturating_add(request.max_new_tokens) > cells {
+        } else if longest > cells {
             Some("it is longer than the KV pool")
+        } else if request.shift.is_some_and(|shift| !shift.is_possible() || length >= shift.at) {
+            Some("its context shift is impossible, or overdue")
+        } else if brought.is_some_and(|brought| brought >= length || request.score_prompt) {
+            Some("its saved cells cover tokens whose logits it needs")
         } else if request.prompt.iter().chain(biased).any(|&id| id as usize >= vocab.size()) {
             Some("a token id is not in the vocabulary")
         } else if request.adapter.is_some_and(|adapter| adapter >= model.adapter_count()) {
@@ -64,13 +74,22 @@ impl Submission {
             guesses: Guesses::default(),
             max_new_tokens: request.max_new_tokens,
             generated_tokens: 0,
+            prompt_tokens: length,
+            restored: request.restored,
+            save: request.save,
+            shift: request.shift,
+            dropped_tokens: 0,
             queued,
             started: None,
             permit: request.permit,
         };
-        let adapter = request.adapter.map_or(0, |adapter| adapter + 1);
-        let scope = request.cache_scope.narrowed(&adapter.to_le_bytes());
-        let mut sequence = Sequence::new(prompt, scope.0, job);
+        let scope = match request.bypasses_cache {
+            true => rand::random(),
+            false => request.cache_scope.with_adapter(request.adapter),
+        };
+        let mut sequence = Sequence::new(prompt, scope, job);
+        (sequence.brought, sequence.bypasses_cache) =
+            (brought.unwrap_or(0), request.bypasses_cache);
         sequence.adapter = request.adapter;
         if request.score_prompt {
             sequence.first_output = 0;
@@ -88,9 +107,20 @@ pub struct Job {
     pub guesses: Guesses,
     max_new_tokens: usize,
     generated_tokens: usize,
+    prompt_tokens: usize,
+    restored: Option<Restored>,
+    pub save: Option<Save>,
+    shift: Option<Shift>,
+    dropped_tokens: usize,
     queued: Instant,
     started: Option<Instant>,
     permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Restore<Job> for Context {
+    fn restore(&mut self, slot: Slot, job: &mut Job) -> bool {
+        job.restored.take().is_some_and(|restored| restored.import(self, slot))
+    }
 }
 
 /// A reply's last token, or what went wrong.
@@ -101,12 +131,28 @@ impl Job {
         !self.events.is_closed()
     }
 
+    /// Until the reply ends, or its context shifts.
     pub fn tokens_left(&self) -> usize {
-        self.max_new_tokens - self.generated_tokens
+        let room = self.shift.map_or(usize::MAX, |shift| shift.at.saturating_sub(self.length()));
+        room.min(self.max_new_tokens - self.generated_tokens)
+    }
+
+    /// The tokens that its sequence must now drop, if any.
+    pub fn shift(&mut self) -> Option<Range<usize>> {
+        let dropped = self.shift?.due(self.length())?;
+        self.dropped_tokens += dropped.len();
+        self.guesses = Guesses::default();
+        Some(dropped)
+    }
+
+    fn length(&self) -> usize {
+        self.prompt_tokens + self.generated_tokens - self.dropped_tokens
     }
 
     pub fn mark_started(&mut self) {
         self.started.get_or_insert_with(Instant::now);
+        // If it is still here, the prefix cache had the same.
+        self.restored = None;
     }
 
     /// Scores the prompt's next `token`.
@@ -150,23 +196,31 @@ impl Job {
         } else if special && self.text.is_stop(bytes) {
             Some(FinishReason::StopString)
         } else {
-            (self.tokens_left() == 0).then_some(FinishReason::Length)
+            (self.generated_tokens == self.max_new_tokens).then_some(FinishReason::Length)
         };
         let released = self.text.push(if special { &[] } else { bytes }, reason.is_some());
         let reason = if released.stopped { Some(FinishReason::StopString) } else { reason };
         (Token { id, text: released.text, special, logprob, top }, reason)
     }
 
-    /// Sends a sequence's last event.
+    /// Sends a sequence's last event. If it is to be saved, that waits for the disk.
     pub fn end(sequence: Sequence<Job>, ending: Ending) {
-        let (cached_tokens, length) = (sequence.cached_tokens(), sequence.tokens.len());
-        let Job { events, generated_tokens, queued, started, permit, sampler, .. } = sequence.job;
-        // First, so that a client that has its reply can be admitted again at once.
-        drop(permit);
-        let _ = events.send(ending.map(|(token, finish_reason)| {
+        let cached_tokens = sequence.cached_tokens();
+        let Job {
+            events,
+            prompt_tokens,
+            generated_tokens,
+            queued,
+            started,
+            permit,
+            save,
+            sampler,
+            ..
+        } = sequence.job;
+        let last = ending.map(|(token, finish_reason)| {
             let summary = Summary {
                 finish_reason,
-                prompt_tokens: length - generated_tokens,
+                prompt_tokens,
                 cached_tokens,
                 generated_tokens,
                 queued,
@@ -174,6 +228,17 @@ impl Job {
                 sampling: sampler.spent(),
             };
             Event::End(token, summary)
-        }));
+        });
+        let send = move |last| {
+            // First, so that a client that has its reply can be admitted again at once.
+            drop(permit);
+            let _ = events.send(last);
+        };
+        match save.filter(|_| last.is_ok()) {
+            None => send(last),
+            Some(save) => save.write(sequence.tokens, sequence.adapter, |saved| {
+                send(saved.map_err(GenerationError::Save).and(last));
+            }),
+        }
     }
 }

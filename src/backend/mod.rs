@@ -1,21 +1,27 @@
 //! Valid requests in, token streams out: a channel, a batcher and one blocking worker.
 
 mod batcher;
+mod cache;
 mod draft;
 mod job;
 mod request;
+mod shift;
+pub mod state;
 mod telemetry;
 mod worker;
 
+pub use cache::CacheStatus;
 pub use request::{CacheScope, Event, FinishReason, GenerationError, Request, Summary, Token};
+pub use shift::Shift;
 
 use crate::llama::{self, Model};
 use crate::model::fit::Fit;
 use async_trait::async_trait;
+use cache::CacheCall;
 use job::Submission;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 /// A reply: tokens, then one [`Event::End`] or one error. Dropping it cancels the request.
@@ -34,6 +40,11 @@ pub trait Backend: Send + Sync {
     fn start_health(&self) -> bool;
 
     fn name(&self) -> &'static str;
+
+    /// What a caller has in the KV pool, after its cached part is dropped if the call `clears`.
+    async fn cache(&self, _: CacheScope, _clears: bool) -> Result<CacheStatus, GenerationError> {
+        Err(GenerationError::Invalid("this backend has no prefix cache"))
+    }
 }
 
 /// How requests are grouped.
@@ -70,6 +81,9 @@ pub enum StartError {
 /// The backend on llama.cpp. After it is dropped, running requests finish and the worker ends.
 pub struct LlamaBackend {
     submissions: mpsc::UnboundedSender<Submission>,
+    cache_calls: mpsc::UnboundedSender<CacheCall>,
+    /// The worker's own inbox. An empty group wakes it.
+    inbox: mpsc::UnboundedSender<Vec<Submission>>,
 }
 
 impl LlamaBackend {
@@ -80,10 +94,11 @@ impl LlamaBackend {
         fit: Fit,
         batching: Batching,
     ) -> Result<LlamaBackend, StartError> {
-        let worker = worker::spawn(model, draft_model, fit, batching).await?;
+        let (cache_calls, calls) = mpsc::unbounded_channel();
+        let inbox = worker::spawn(model, draft_model, fit, batching, calls).await?;
         let (submissions, arrivals) = mpsc::unbounded_channel();
-        tokio::spawn(batcher::run(arrivals, worker, worker::STEP_ROWS, batching.timeout));
-        Ok(LlamaBackend { submissions })
+        tokio::spawn(batcher::run(arrivals, inbox.clone(), worker::STEP_ROWS, batching.timeout));
+        Ok(LlamaBackend { submissions, cache_calls, inbox })
     }
 }
 
@@ -106,5 +121,13 @@ impl Backend for LlamaBackend {
 
     fn name(&self) -> &'static str {
         "tokenloom"
+    }
+
+    async fn cache(&self, scope: CacheScope, clears: bool) -> Result<CacheStatus, GenerationError> {
+        let (answer, status) = oneshot::channel();
+        // If the worker has stopped, `answer` is dropped.
+        let _ = self.cache_calls.send(CacheCall { scope, clears, answer });
+        let _ = self.inbox.send(Vec::new());
+        status.await.or(Err(GenerationError::WorkerStopped))
     }
 }

@@ -1,5 +1,7 @@
 //! The plain data that goes into a backend, and that comes out.
 
+use super::Shift;
+use super::state::{Restored, Save, StateError};
 use crate::TokenId;
 use crate::decode::{Choice, ChoiceError, Grammar, Logprobs, Sampling, Scored, Stops};
 use crate::llama::DecodeError;
@@ -8,7 +10,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::OwnedSemaphorePermit;
 
 /// A request that has been validated: the prompt is not empty, every token id is in the
-/// vocabulary, and the prompt and `max_new_tokens` together fit the pool.
+/// vocabulary, and the prompt and `max_new_tokens` together fit the pool, unless it shifts.
 #[derive(Default)]
 pub struct Request {
     pub prompt: Vec<TokenId>,
@@ -23,6 +25,10 @@ pub struct Request {
     pub stops: Stops,
     pub grammar: Option<Grammar>,
     pub cache_scope: CacheScope,
+    pub bypasses_cache: bool,
+    pub restored: Option<Restored>,
+    pub save: Option<Save>,
+    pub shift: Option<Shift>,
     /// Held until the worker has let go of the request. This is what bounds the channel.
     pub permit: Option<OwnedSemaphorePermit>,
 }
@@ -36,6 +42,10 @@ impl CacheScope {
     /// callers apart, and all besides the tokens that changes what is computed.
     pub fn narrowed(self, key: &[u8]) -> CacheScope {
         CacheScope(blake3::keyed_hash(&self.0, key).into())
+    }
+
+    pub(super) fn with_adapter(self, adapter: Option<usize>) -> Scope {
+        self.narrowed(&adapter.map_or(0, |adapter| adapter + 1).to_le_bytes()).0
     }
 }
 
@@ -73,7 +83,7 @@ pub enum FinishReason {
 pub struct Summary {
     pub finish_reason: FinishReason,
     pub prompt_tokens: usize,
-    /// Of the prompt's tokens, those that came from the prefix cache.
+    /// Of the prompt's tokens, those that came from the prefix cache or a saved state.
     pub cached_tokens: usize,
     pub generated_tokens: usize,
     /// When the backend took the request.
@@ -91,6 +101,8 @@ pub enum GenerationError {
     Decode(#[from] DecodeError),
     #[error(transparent)]
     Choice(#[from] ChoiceError),
+    #[error(transparent)]
+    Save(#[from] StateError),
     #[error("the request is not valid: {0}")]
     Invalid(&'static str),
     #[error("the worker has stopped")]

@@ -1,5 +1,6 @@
 //! The thread that owns the llama context. A step is plan, decode, sample, commit.
 
+use super::cache::CacheCall;
 use super::draft::Drafter;
 use super::job::{Job, Submission};
 use super::telemetry::{self, Load, Step};
@@ -25,13 +26,14 @@ pub async fn spawn(
     draft_model: Option<Arc<Model>>,
     fit: Fit,
     batching: Batching,
+    cache_calls: mpsc::UnboundedReceiver<CacheCall>,
 ) -> Result<mpsc::UnboundedSender<Vec<Submission>>, StartError> {
     let (sender, inbox) = mpsc::unbounded_channel();
     let (report, started) = oneshot::channel();
     let work = move || match Worker::new(model, draft_model, fit, batching) {
         Ok(worker) => {
             let _ = report.send(Ok(sender));
-            worker.run(inbox);
+            worker.run(inbox, cache_calls);
         }
         Err(error) => drop(report.send(Err(error))),
     };
@@ -103,7 +105,11 @@ impl Worker {
         Ok(worker)
     }
 
-    fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Vec<Submission>>) {
+    fn run(
+        mut self,
+        mut inbox: mpsc::UnboundedReceiver<Vec<Submission>>,
+        mut cache_calls: mpsc::UnboundedReceiver<CacheCall>,
+    ) {
         loop {
             let idle = self.scheduler.waiting() + self.scheduler.running() == 0;
             if idle {
@@ -112,6 +118,9 @@ impl Worker {
             }
             while let Ok(group) = inbox.try_recv() {
                 self.accept(group);
+            }
+            while let Ok(call) = cache_calls.try_recv() {
+                call.answer(&mut self.scheduler, &mut self.context);
             }
             self.step();
         }
@@ -210,10 +219,14 @@ impl Worker {
         if drafted > 0 {
             telemetry::count_drafts(drafted, accepted);
         }
+        let job = &mut self.scheduler.sequence(chunk.slot).job;
         if let Some(ending) = ending {
+            job.save.iter_mut().for_each(|save| save.export(&mut self.context, chunk.slot));
             let sequence = self.scheduler.finish(chunk.slot, &mut self.context);
             self.report_load();
             Job::end(sequence, ending);
+        } else if let Some(dropped) = job.shift() {
+            self.scheduler.shift(chunk.slot, dropped, &mut self.context);
         }
     }
 

@@ -2,6 +2,7 @@
 
 use crate::TokenId;
 use crate::backend::GenerationError;
+use crate::backend::state::StateError;
 use crate::decode::GrammarError;
 use std::fmt;
 
@@ -14,6 +15,8 @@ pub enum Error {
     /// The model's chat template is missing or broken, or refuses the conversation.
     #[error("Template error: {0}")]
     Template(String),
+    #[error(transparent)]
+    State(#[from] StateError),
     #[error("Request failed during generation: {0}")]
     Generation(#[from] GenerationError),
     #[error("Request failed during validation")]
@@ -48,6 +51,18 @@ pub enum Invalid {
     UnknownAdapter(String),
     #[error("{0}")]
     Tools(String),
+    #[error("{0}")]
+    State(&'static str),
+    #[error(
+        "a context shift must drop at least 1 token, and `keep` and `drop` may add up to {limit} \
+         here. Given: {keep} and {drop}"
+    )]
+    Shift { keep: usize, drop: usize, limit: usize },
+    #[error(
+        "a reply may shift its context {most} times, which with this `drop` is {limit} tokens. \
+         Given: {given}"
+    )]
+    Shifts { most: usize, limit: usize, given: usize },
     #[error("tokenizer error: {0}")]
     Tokenizer(String),
     #[error("grammar is not supported")]

@@ -4,6 +4,7 @@ use super::chat::ChatTemplate;
 use super::grammar::Grammars;
 use super::tokenizer::Tokenizer;
 use crate::backend::Batching;
+use crate::backend::state::{StateDir, Store};
 use crate::llama::{self, Kernels, Model, Settings, Vocab};
 use crate::model::fit::{Fit, FitError, Host, Needs, Wishes};
 use crate::model::{Located, check_tokenizer};
@@ -21,6 +22,8 @@ pub struct Options {
     pub draft_gguf: Option<PathBuf>,
     /// LoRA adapters: the name that requests know each by, and its GGUF file.
     pub adapters: Vec<(String, PathBuf)>,
+    /// Without it, no state can be saved or restored.
+    pub state_dir: Option<StateDir>,
     pub wishes: Wishes,
     pub batching: Batching,
     pub limits: Limits,
@@ -55,6 +58,8 @@ pub enum LoadError {
     Llama(#[from] llama::Error),
     #[error(transparent)]
     Fit(#[from] FitError),
+    #[error(transparent)]
+    States(#[from] crate::model::Error),
     #[error("cannot use {}: {cause}", path.display())]
     Tokenizer { path: PathBuf, cause: String },
 }
@@ -75,6 +80,7 @@ pub struct Loaded {
     /// A model without a usable template still serves raw prompts.
     pub(super) template: Result<ChatTemplate, String>,
     pub(super) grammars: Grammars,
+    pub(super) states: Option<Arc<Store>>,
 }
 
 impl Loaded {
@@ -90,6 +96,7 @@ impl Loaded {
             chat_template,
             draft_gguf,
             adapters,
+            state_dir,
             wishes,
             batching,
             limits,
@@ -102,6 +109,8 @@ impl Loaded {
             .map(|path| Model::load_with(&path, kernels, settings).map(Arc::new))
             .transpose()?;
         let fit = wishes.fit(Needs::of(&model, draft.as_deref()), Host::detect()?)?;
+        let open = |dir| Store::new(dir, &model, &located, &adapter_files, fit).map(Arc::new);
+        let states = state_dir.map(open).transpose()?;
 
         let json = located.tokenizer_json.map(|path| {
             read_tokenizer(&path, &model)
@@ -151,6 +160,7 @@ impl Loaded {
             tokenizer,
             template,
             grammars,
+            states,
         })
     }
 }

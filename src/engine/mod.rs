@@ -11,6 +11,7 @@ mod sampling;
 mod schema;
 mod sequence;
 mod spans;
+mod state;
 mod template;
 mod tokenizer;
 mod validate;
@@ -25,6 +26,7 @@ pub use sampling::SamplerOptions;
 pub use schema::close_objects;
 pub use sequence::{Sequence, SequenceError};
 pub use spans::Tokenized;
+pub use state::{ContextShift, Start, StateOptions};
 
 use crate::TokenId;
 use crate::backend::{Backend, LlamaBackend, StartError};
@@ -70,8 +72,11 @@ impl Engine {
     /// Validates a request and queues it. If too many are in flight, it fails without waiting.
     pub async fn generate(&self, request: impl Into<GenerateRequest>) -> Result<Generation, Error> {
         let request = request.into();
-        let (request, prompt_characters, parser) =
+        let (mut request, saved, prompt_characters, parser) =
             self.admit(|loaded, permit| loaded.validate(request, permit)).await?;
+        if let Some(saved) = saved {
+            self.restore(saved, &mut request).await?;
+        }
         let (prompt_tokens, max_new_tokens) = (request.prompt.len(), request.max_new_tokens);
         let events = self.backend.schedule(request)?;
         Ok(Generation {

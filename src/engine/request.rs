@@ -1,6 +1,6 @@
 //! What a caller asks for, before it has been validated.
 
-use super::{Chat, Message};
+use super::{Chat, Message, StateOptions};
 use crate::TokenId;
 use crate::backend::CacheScope;
 use crate::decode::{GrammarSource, Logprobs, Sampling, Stops};
@@ -25,6 +25,7 @@ pub struct GenerateRequest {
     pub stops: Stops,
     pub grammar: Option<GrammarSource>,
     pub cache_scope: CacheScope,
+    pub state: StateOptions,
 }
 
 impl GenerateRequest {
@@ -42,6 +43,7 @@ impl GenerateRequest {
             stops: Stops::default(),
             grammar: None,
             cache_scope: CacheScope::default(),
+            state: StateOptions::default(),
         }
     }
 }

@@ -1,10 +1,12 @@
 //! From what a caller asks for to what the backend may trust. All of it blocks.
 
 use super::chat::{Layout, Schemas};
+use super::state::Stateful;
 use super::tokenizer::{Origin, Overflow};
 use super::{Chat, Error, GenerateRequest, Invalid, Loaded, Prompt, ReplyParser};
 use crate::TokenId;
 use crate::backend::Request;
+use crate::backend::state::Opened;
 use crate::decode::{Grammar, GrammarSource, Logprobs, Stops};
 use std::cell::Cell;
 use tokio::sync::OwnedSemaphorePermit;
@@ -13,12 +15,14 @@ use tokio::sync::OwnedSemaphorePermit;
 const MAX_STOP_BYTES: usize = 1024;
 
 impl Loaded {
-    /// Returns the request, how many characters its prompt has, and the parser for its reply.
+    /// Returns the request, the state that it starts from, how many characters its prompt has, and
+    /// the parser for its reply.
     pub(super) fn validate(
         &self,
         request: GenerateRequest,
         permit: OwnedSemaphorePermit,
-    ) -> Result<(Request, usize, ReplyParser), Error> {
+    ) -> Result<(Request, Option<Opened>, usize, ReplyParser), Error> {
+        let state = self.stateful(&request)?;
         let GenerateRequest { sampling, logprobs, mut stops, cache_scope, .. } = request;
         self.check_sampling(&sampling)?;
         if request.max_new_tokens == Some(0) {
@@ -27,10 +31,13 @@ impl Loaded {
         stops.strings.retain(|stop| !stop.is_empty());
         self.check_limits(&stops, logprobs)?;
 
-        let (prompt, characters, mut layout) = self.tokenize(request.prompt, request.truncate)?;
+        let (mut prompt, characters, mut layout) =
+            self.tokenize(request.prompt, request.truncate, &state)?;
+        state.shift_prompt(&mut prompt, self.fit.max_input_tokens)?;
         self.check_ids(&prompt)?;
         let limit = self.fit.max_total_tokens;
         let room = limit - prompt.len();
+        let room = state.reply_length(room, request.max_new_tokens)?.unwrap_or(room);
         let max_new_tokens = request.max_new_tokens.unwrap_or(room);
         if max_new_tokens > room && !request.shortens_reply {
             let (prompt, reply) = (prompt.len(), max_new_tokens);
@@ -51,21 +58,29 @@ impl Loaded {
             logprobs,
             stops,
             cache_scope,
+            bypasses_cache: request.state.bypasses_cache,
+            restored: None,
+            save: state.save,
+            shift: state.shift,
         };
-        Ok((request, characters, ReplyParser::new(layout)))
+        Ok((request, state.saved, characters, ReplyParser::new(layout)))
     }
 
     fn tokenize(
         &self,
         prompt: Prompt,
         truncate: Option<usize>,
+        state: &Stateful,
     ) -> Result<(Vec<TokenId>, usize, Layout), Error> {
         let limit = self.fit.max_input_tokens;
         let overflow = match truncate {
-            None => Overflow::Refuse(limit),
+            None => Overflow::Refuse(state.longest_prompt(limit)),
             Some(given) if (1..=limit).contains(&given) => Overflow::KeepLast(given),
             Some(given) => return Err(Invalid::Truncate { limit, given }.into()),
         };
+        if let Some(earlier) = state.earlier() {
+            return self.continued(earlier, prompt, overflow);
+        }
         let encode = |text: &str, origin| match text {
             "" => Err(Invalid::EmptyPrompt),
             _ => Ok((self.tokenizer.encode(text, origin, overflow)?, text.chars().count())),

@@ -36,7 +36,7 @@ pub struct DecodeError(String);
 
 /// A llama.cpp context. Methods panic on an argument that would make llama.cpp abort.
 pub struct Context {
-    raw: NonNull<sys::llama_context>,
+    pub(super) raw: NonNull<sys::llama_context>,
     /// For stock kernels, which would otherwise start threads anew for every step.
     threads: *mut sys::ggml_threadpool,
     model: Arc<Model>,
@@ -226,7 +226,7 @@ impl Context {
         unsafe { sys::llama_n_ubatch(self.raw.as_ptr()) as usize }
     }
 
-    fn id(&self, sequence: usize) -> sys::llama_seq_id {
+    pub(super) fn id(&self, sequence: usize) -> sys::llama_seq_id {
         assert!(sequence < self.options.sequences, "sequence {sequence} is out of range");
         sequence as i32
     }

@@ -4,6 +4,7 @@
 //! before it crosses the C boundary.
 
 mod batch;
+mod cells;
 mod context;
 pub mod gguf;
 mod log;
@@ -16,6 +17,7 @@ pub(crate) mod reference;
 mod settings;
 mod vocab;
 
+pub use cells::{CellLayout, Cells};
 pub use context::{Context, ContextOptions, DecodeError, Row};
 pub use model::{Kernels, Model};
 pub use placement::Placed;

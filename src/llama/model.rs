@@ -216,7 +216,7 @@ impl Model {
         (self.count(sys::llama_model_n_layer) * kv_heads.unwrap_or(heads) * head) as u64
     }
 
-    fn architecture_value<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
+    pub(super) fn architecture_value<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
         let architecture = self.metadata("general.architecture")?;
         self.metadata(&format!("{architecture}.{key}"))?.parse().ok()
     }

@@ -5,6 +5,7 @@ mod choose;
 mod convert;
 mod error;
 mod file;
+mod fingerprint;
 pub mod fit;
 #[cfg(feature = "hub")]
 mod hub;
@@ -16,6 +17,7 @@ mod tokenizer;
 pub use crate::llama::Quantization;
 pub use error::Error;
 pub use file::check as check_gguf;
+pub use fingerprint::Fingerprint;
 pub use repository::configured_template;
 pub use source::{Located, Source};
 pub use tokenizer::{TokenizerMismatch, check_tokenizer, read_tokenizer};

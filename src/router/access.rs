@@ -1,5 +1,6 @@
 //! Who may call: holders of the API key, and pages of the listed origins.
 
+use crate::backend::CacheScope;
 use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
@@ -20,7 +21,7 @@ impl ApiKey {
 }
 
 /// The keys that a caller shows: as a bearer token, or in Anthropic's header.
-pub fn credentials(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+fn credentials(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     let bearer = headers.get(AUTHORIZATION).map(|value| {
         let value = value.as_bytes();
         match value.split_at_checked("bearer ".len()) {
@@ -29,6 +30,11 @@ pub fn credentials(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
         }
     });
     bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes))
+}
+
+/// Saved states are filed under this, so it can never be derived in another way.
+pub fn caller(headers: &HeaderMap) -> CacheScope {
+    credentials(headers).fold(CacheScope::default(), CacheScope::narrowed)
 }
 
 /// Refuses a caller without the key, before the body is read.
@@ -56,7 +62,7 @@ pub fn cors(origins: &[HeaderValue]) -> CorsLayer {
     let any = origins.iter().any(|origin| origin == "*");
     CorsLayer::new()
         .allow_origin(if any { AllowOrigin::any() } else { AllowOrigin::list(origins.to_vec()) })
-        .allow_methods([Method::GET, Method::POST])
+        .allow_methods([Method::GET, Method::POST, Method::DELETE])
         // A wildcard would not cover `Authorization`.
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers(Any)

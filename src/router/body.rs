@@ -1,6 +1,6 @@
 //! Reads a call's JSON, with errors that name the field.
 
-use super::access::credentials;
+use super::access::caller;
 use super::failure::Failure;
 use crate::backend::CacheScope;
 use axum::body::Bytes;
@@ -26,7 +26,7 @@ impl Body {
             return Ok(body);
         }
         let headers = request.headers();
-        let caller = credentials(headers).fold(CacheScope::default(), CacheScope::narrowed);
+        let caller = caller(headers);
         let content_type = headers.get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
         // A page of another site can send other types without the browser asking us first.
         if !content_type.to_ascii_lowercase().starts_with(b"application/json") {
@@ -48,7 +48,7 @@ impl Body {
             cache_salt: Option<&'a str>,
         }
         let salt = parse::<Salted>(&json)?.cache_salt;
-        Ok(Body { cache_scope: caller.narrowed(salt.unwrap_or_default().as_bytes()), json })
+        Ok(Body { cache_scope: salted(caller, salt), json })
     }
 
     /// A call for another route's handler, which will [`read`](Body::read) this very body.
@@ -57,6 +57,12 @@ impl Body {
         request.extensions_mut().insert(self);
         request
     }
+}
+
+/// The empty key between them keeps a salt from standing for a key.
+pub fn salted(caller: CacheScope, salt: Option<&str>) -> CacheScope {
+    let salt = salt.filter(|salt| !salt.is_empty());
+    salt.map_or(caller, |salt| caller.narrowed(&[]).narrowed(salt.as_bytes()))
 }
 
 fn unreadable(error: serde_json::Error) -> Failure {

@@ -1,6 +1,7 @@
 //! Why a call failed. Each dialect gives this its own shape.
 
 use crate::backend::GenerationError;
+use crate::backend::state::StateError;
 use crate::decode::ChoiceError;
 use crate::engine::{Error, Invalid};
 use axum::http::StatusCode;
@@ -39,6 +40,7 @@ impl Failure {
     pub fn status(&self) -> StatusCode {
         match (self, self.cause()) {
             (Failure::Body(status, _), _) => *status,
+            (Failure::Engine(Error::State(StateError::Missing(_))), _) => StatusCode::NOT_FOUND,
             (_, Cause::Validation | Cause::Template) => StatusCode::UNPROCESSABLE_ENTITY,
             (_, Cause::Overloaded) => StatusCode::TOO_MANY_REQUESTS,
             (_, Cause::Generation | Cause::Incomplete) => StatusCode::INTERNAL_SERVER_ERROR,
@@ -54,6 +56,15 @@ impl Failure {
             Failure::Engine(Error::Generation(GenerationError::Choice(ChoiceError::Grammar(
                 _,
             )))) => Cause::Validation,
+            Failure::Engine(
+                Error::State(error) | Error::Generation(GenerationError::Save(error)),
+            ) => {
+                if matches!(error, StateError::Io { .. }) {
+                    Cause::Generation
+                } else {
+                    Cause::Validation
+                }
+            }
             Failure::Engine(Error::Template(_)) => Cause::Template,
             Failure::Engine(Error::Overloaded) => Cause::Overloaded,
             Failure::Engine(Error::Generation(_)) => Cause::Generation,

@@ -11,6 +11,7 @@ mod metrics;
 mod openai;
 mod replies;
 mod sse;
+mod state;
 mod status;
 mod tgi;
 mod transcript;
@@ -38,7 +39,7 @@ pub struct Options {
     pub max_client_batch_size: usize,
     /// Replies that a request may pick the best of.
     pub max_best_of: usize,
-    /// What every `POST` must show.
+    /// What every `POST`, and every call about states or the cache, must show.
     pub api_key: Option<ApiKey>,
     /// The origins whose pages may call, or `*`.
     pub cors_origins: Vec<HeaderValue>,
@@ -98,6 +99,9 @@ pub fn routes(engine: Engine, metrics: Metrics, options: Options) -> Router {
         .route("/v1/responses", post(openai::responses))
         .route("/v1/messages", post(anthropic::messages))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/states", get(state::list))
+        .route("/states/{*name}", get(state::show).delete(state::delete))
+        .route("/cache", get(state::cache).delete(state::clear_cache))
         // The key guards the routes above. Probes and scrapers have none.
         .route_layer(from_fn_with_state(options.api_key, access::guard))
         .route("/", get(status::health))

@@ -60,6 +60,10 @@ impl Replies {
     ) -> Result<Replies, Failure> {
         let (arrived, count) = (Instant::now(), requests.len());
         metrics::arrived(count);
+        if count > 1 && requests.iter().any(|request| request.state.save.is_some()) {
+            let cause = "`save_state` saves one reply, and several are asked for";
+            return Err(counted(Failure::invalid(cause), count));
+        }
         let started = try_join_all(requests.into_iter().map(|request| engine.generate(request)));
         let mut validating = Validating(count);
         let started = started.await;

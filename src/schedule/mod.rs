@@ -8,10 +8,10 @@ mod pool;
 #[cfg(test)]
 mod simulation;
 
-pub use pool::{Memory, Scope, Slot};
+pub use pool::{Memory, Restore, Scope, Slot, Usage};
 
 use crate::TokenId;
-use pool::{Pool, cacheable};
+use pool::{BLOCK, Hit, Pool, cacheable};
 use std::collections::VecDeque;
 use std::ops::Range;
 
@@ -47,6 +47,10 @@ pub struct Sequence<J> {
     pub adapter: Option<usize>,
     /// The first position whose logits the job still needs: the last, unless it scores its prompt.
     pub first_output: usize,
+    /// For how many of the first tokens the job has brought cells. At most `first_output`.
+    pub brought: usize,
+    /// Whether it takes nothing from the cache and leaves nothing there. It needs a scope of its own.
+    pub bypasses_cache: bool,
     prompt_length: usize,
     scope: Scope,
     cached: Option<usize>,
@@ -61,6 +65,8 @@ impl<J> Sequence<J> {
             job,
             adapter: None,
             first_output: prompt_length - 1,
+            brought: 0,
+            bypasses_cache: false,
             prompt_length,
             scope,
             cached: None,
@@ -78,7 +84,8 @@ impl<J> Sequence<J> {
 
     /// What a cache may cover. It has no logits.
     fn reusable(&self) -> &[TokenId] {
-        &self.tokens[..cacheable(&self.tokens[..self.first_output])]
+        let known = if self.bypasses_cache { 0 } else { self.first_output };
+        &self.tokens[..cacheable(&self.tokens[..known])]
     }
 }
 
@@ -106,6 +113,17 @@ struct Running<J> {
     sequence: Sequence<J>,
     /// The length of a prefix of it that another sequence waits for.
     awaited: usize,
+}
+
+impl<J> Running<J> {
+    /// Gives up its slot. What it has computed stays in the cache.
+    fn stop(self, pool: &mut Pool, memory: &mut impl Memory) -> Sequence<J> {
+        match self.sequence.bypasses_cache {
+            true => pool.clear(self.slot, memory),
+            false => pool.release(self.slot, memory),
+        }
+        Sequence { draft: Vec::new(), ..self.sequence }
+    }
 }
 
 pub struct Scheduler<J> {
@@ -160,12 +178,21 @@ impl<J> Scheduler<J> {
     pub fn retain(&mut self, memory: &mut impl Memory, wanted: impl Fn(&J) -> bool) {
         self.waiting.retain(|sequence| wanted(&sequence.job));
         for gone in self.running.extract_if(.., |running| !wanted(&running.sequence.job)) {
-            self.pool.release(gone.slot, memory);
+            gone.stop(&mut self.pool, memory);
         }
     }
 
+    /// What the running sequences of these scopes hold, and what their cached ones hold besides.
+    pub fn usage(&self, scopes: &[Scope]) -> [Usage; 2] {
+        self.pool.usage(scopes)
+    }
+
+    pub fn clear_cache(&mut self, scopes: &[Scope], memory: &mut impl Memory) {
+        self.pool.clear_cached(scopes, memory);
+    }
+
     /// Decides the next step, and makes room for it.
-    pub fn plan(&mut self, memory: &mut impl Memory) -> Plan {
+    pub fn plan(&mut self, memory: &mut impl Restore<J>) -> Plan {
         self.grow_running(memory);
         let kept = self.running.len();
         self.admit(memory);
@@ -200,8 +227,10 @@ impl<J> Scheduler<J> {
         let index = self.index(chunk.slot);
         let sequence = &mut self.running[index].sequence;
         let draft = std::mem::take(&mut sequence.draft);
-        let accepted = common_prefix(&draft, &sequence.tokens[chunk.positions.end - draft.len()..]);
-        let end = chunk.positions.end - (draft.len() - accepted);
+        let known = chunk.positions.end - draft.len();
+        let accepted = common_prefix(&draft, &sequence.tokens[known..]);
+        // The last token is never left computed, so that a saved sequence can go on from it.
+        let end = (known + accepted).min(known.max(sequence.tokens.len() - 1));
         if end < chunk.positions.end {
             memory.truncate(chunk.slot, end);
         }
@@ -218,8 +247,16 @@ impl<J> Scheduler<J> {
 
     /// Ends a sequence. What it has computed stays in the cache.
     pub fn finish(&mut self, slot: Slot, memory: &mut impl Memory) -> Sequence<J> {
-        self.pool.release(slot, memory);
-        self.running.remove(self.index(slot)).sequence
+        self.running.remove(self.index(slot)).stop(&mut self.pool, memory)
+    }
+
+    /// Drops tokens from a sequence. What is left is a new prompt, and the first in the queue.
+    pub fn shift(&mut self, slot: Slot, dropped: Range<usize>, memory: &mut impl Memory) {
+        let mut sequence = self.finish(slot, memory);
+        sequence.tokens.drain(dropped);
+        let length = sequence.tokens.len();
+        (sequence.prompt_length, sequence.first_output) = (length, length - 1);
+        self.waiting.push_front(sequence);
     }
 
     /// Ends a sequence whose cells cannot be trusted.
@@ -242,22 +279,24 @@ impl<J> Scheduler<J> {
         while let Some(Running { slot, sequence, .. }) = self.running.get(next) {
             if self.pool.reserve(*slot, sequence.tokens.len(), memory) {
                 next += 1;
-            } else if let Some(Running { slot, mut sequence, .. }) = self.running.pop() {
-                self.pool.release(slot, memory);
-                sequence.draft.clear();
-                self.waiting.push_front(sequence);
+            } else if let Some(youngest) = self.running.pop() {
+                self.waiting.push_front(youngest.stop(&mut self.pool, memory));
             }
         }
     }
 
-    fn admit(&mut self, memory: &mut impl Memory) {
+    fn admit(&mut self, memory: &mut impl Restore<J>) {
         let mut next = 0;
         while let Some(sequence) = self.waiting.get(next)
             && self.running.len() < self.capacity.running
         {
             let hit = self.pool.find(&sequence.scope, sequence.reusable(), memory);
+            // Cells that are in the pool already take no more room, which is worth a few tokens.
+            let restores = sequence.brought >= hit.length + if hit.length > 0 { BLOCK } else { 1 };
+            let (hit, brought) =
+                if restores { (Hit::default(), sequence.brought) } else { (hit, 0) };
             if let Some((length, owner)) = self.soon_cached(sequence)
-                && length > hit.length
+                && length > hit.length.max(brought)
             {
                 self.running[owner].awaited = length;
                 next += 1;
@@ -270,7 +309,11 @@ impl<J> Scheduler<J> {
             }
             let slot = self.pool.open(sequence.scope, hit, length, memory);
             let mut sequence = self.waiting.remove(next).expect("just seen");
-            sequence.cached.get_or_insert(hit.length);
+            if restores && memory.restore(slot, &mut sequence.job) {
+                self.pool.extend(slot, &sequence.tokens[..brought]);
+            }
+            sequence.brought = 0;
+            sequence.cached.get_or_insert(self.pool.tokens(slot).len());
             self.running.push(Running { slot, sequence, awaited: 0 });
         }
     }

@@ -38,6 +38,18 @@ pub trait Memory {
     fn can_resume(&self, slot: Slot, position: usize) -> bool;
 }
 
+/// Cells that can also come from outside.
+pub trait Restore<J>: Memory {
+    /// Fills an empty slot with the cells that `job` has brought, or else leaves it empty.
+    fn restore(&mut self, slot: Slot, job: &mut J) -> bool;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    pub sequences: usize,
+    pub tokens: usize,
+}
+
 /// A computed prefix that a new sequence can start from.
 #[derive(Clone, Copy, Default)]
 pub struct Hit {
@@ -64,6 +76,12 @@ struct Entry {
     /// The tokens that are computed.
     tokens: Vec<TokenId>,
     blocks: Vec<Block>,
+}
+
+impl Entry {
+    fn is_in(&self, scopes: &[Scope]) -> bool {
+        self.state != Use::Free && scopes.contains(&self.scope)
+    }
 }
 
 pub struct Pool {
@@ -179,6 +197,29 @@ impl Pool {
             }
         }
         self.mark_cached(slot);
+    }
+
+    /// What the running sequences of these scopes hold, and what their cached ones hold besides.
+    pub fn usage(&self, scopes: &[Scope]) -> [Usage; 2] {
+        let mut seen = HashSet::new();
+        [true, false].map(|runs| {
+            let entries = Vec::from_iter(
+                self.entries
+                    .iter()
+                    .filter(|entry| entry.is_in(scopes) && (entry.state == Use::Running) == runs),
+            );
+            let blocks = entries.iter().flat_map(|entry| &entry.blocks);
+            let new = blocks.filter(|&block| seen.insert(Rc::as_ptr(block))).count();
+            Usage { sequences: entries.len(), tokens: new * BLOCK }
+        })
+    }
+
+    pub fn clear_cached(&mut self, scopes: &[Scope], memory: &mut impl Memory) {
+        for slot in 0..self.entries.len() {
+            if self.entries[slot].is_in(scopes) && self.entries[slot].state != Use::Running {
+                self.clear(slot, memory);
+            }
+        }
     }
 
     pub fn clear(&mut self, slot: Slot, memory: &mut impl Memory) {

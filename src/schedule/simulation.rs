@@ -56,6 +56,24 @@ impl Memory for Cells {
     }
 }
 
+impl Restore<Job> for Cells {
+    /// Every seventh job's cells are refused.
+    fn restore(&mut self, slot: Slot, job: &mut Job) -> bool {
+        assert!(self.slots[slot].is_empty() && !job.brought.is_empty());
+        let brought = std::mem::take(&mut job.brought);
+        self.slots[slot].extend(brought.into_iter().filter(|_| job.id % 7 != 6).map(Rc::new));
+        !self.slots[slot].is_empty()
+    }
+}
+
+fn bring(sequence: &mut Sequence<Job>, length: usize) {
+    let cells = sequence.tokens[..length].iter().scan(sequence.job.seed, |cell, &token| {
+        *cell = digest(*cell, token);
+        Some(*cell)
+    });
+    (sequence.brought, sequence.job.brought) = (length, cells.collect());
+}
+
 struct Job {
     id: usize,
     /// The prompt and the reply, as they come out with no scheduler.
@@ -64,6 +82,7 @@ struct Job {
     seed: u64,
     /// The next position whose logits it has not yet seen.
     next_output: usize,
+    brought: Vec<u64>,
 }
 
 struct World {
@@ -94,7 +113,8 @@ impl World {
             expected.push(next_token(cell));
             cell = digest(cell, next_token(cell));
         }
-        let job = Job { id: self.added, expected, seed, next_output: prompt.len() - 1 };
+        let next_output = prompt.len() - 1;
+        let job = Job { id: self.added, expected, seed, next_output, brought: Vec::new() };
         self.added += 1;
         self.scheduler.add(Sequence::new(prompt, [scope; 32], job));
         self.scheduler.waiting.back_mut().unwrap()
@@ -180,7 +200,13 @@ fn no_request_and_no_cell_is_ever_lost() {
                 sequence.adapter = (scope == 2).then_some(0);
                 if random.random_bool(0.1) {
                     (sequence.first_output, sequence.job.next_output) = (0, 0);
+                } else if seed % 3 > 0 && random.random_bool(0.3) {
+                    bring(sequence, random.random_range(0..length));
                 }
+                sequence.bypasses_cache = random.random_bool(0.1);
+            }
+            if random.random_bool(0.02) {
+                world.scheduler.clear_cache(&[[1; 32]], &mut world.cells);
             }
             if random.random_bool(0.03) {
                 let id = random.random_range(0..=world.added);
@@ -239,6 +265,17 @@ fn requests_that_arrive_together_compute_their_prefix_once() {
     (0..16).for_each(|last| _ = world.add((0..800).chain([last]).collect(), 1, 0));
     world.drain();
     assert_eq!(world.computed, 800 + 16);
+}
+
+#[test]
+fn requests_that_bring_the_same_cells_share_one_copy() {
+    let mut world = World::roomy();
+    (0..3).for_each(|last| bring(world.add((0..100).chain([last]).collect(), 9, 0), 100));
+    world.step();
+    let tokens = 96 + 3 * BLOCK;
+    assert_eq!(world.scheduler.usage(&[[0; 32]])[0], Usage { sequences: 3, tokens });
+    world.drain();
+    assert_eq!(Vec::from_iter(world.finished.iter().map(|done| done.1)), [100, 96, 96]);
 }
 
 #[test]

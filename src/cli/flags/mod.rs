@@ -5,6 +5,7 @@ mod llama;
 
 use super::telemetry;
 use crate::backend::Batching;
+use crate::backend::state::StateDir;
 use crate::engine::{self, Limits};
 use crate::llama::Kernels;
 use crate::model::fit::Wishes;
@@ -25,6 +26,9 @@ use std::{env, fs};
 pub struct Args {
     #[command(flatten)]
     pub load: LoadArgs,
+    /// A folder for saved states; without it, none can be saved or restored
+    #[arg(long, env, value_name = "FOLDER", help_heading = "Saved states")]
+    state_dir: Option<PathBuf>,
     #[command(flatten, next_help_heading = "Network")]
     pub network: NetworkArgs,
     #[command(flatten, next_help_heading = "Limits")]
@@ -99,6 +103,9 @@ struct LimitArgs {
     #[arg(long, env, value_name = "BYTES")]
     #[arg(default_value_t = router::Options::default().payload_limit)]
     payload_limit: usize,
+    /// The size of all saved states together
+    #[arg(long, env, value_name = "BYTES", default_value_t = StateDir::DEFAULT_MAX_BYTES)]
+    max_state_bytes: u64,
     /// Refuse requests that have a grammar
     #[arg(long, env, value_parser = BoolishValueParser::new())]
     disable_grammar_support: bool,
@@ -146,7 +153,7 @@ pub struct NetworkArgs {
     /// The port to listen on; 0 is any free one
     #[arg(long, short, env = either(&["AIP_HTTP_PORT", "PORT"]), default_value_t = 3000)]
     pub port: u16,
-    /// The key that every POST must show, as a bearer token or in x-api-key
+    /// The key that every POST and the routes for states must show, as a bearer token or in x-api-key
     #[arg(long, env, value_name = "KEY", hide_env_values = true)]
     #[arg(value_parser = NonEmptyStringValueParser::new().map(ApiKey::new))]
     api_key: Option<ApiKey>,
@@ -194,6 +201,7 @@ impl LoadArgs {
             chat_template: self.tokenizer_config_path.as_deref().map(read_template).transpose()?,
             adapters: self.adapters()?,
             draft_gguf: speed.draft_gguf.as_deref().map(check_gguf).transpose()?,
+            state_dir: None,
             wishes: Wishes {
                 threads: NonZeroUsize::new(speed.n_threads.into()),
                 max_total_tokens: self.max_total_tokens,
@@ -226,7 +234,9 @@ impl LoadArgs {
 impl Args {
     pub fn engine(&self) -> Result<engine::Options> {
         let (Args { limits, batches, .. }, load) = (self, self.load.engine()?);
+        let max_bytes = limits.max_state_bytes;
         Ok(engine::Options {
+            state_dir: self.state_dir.clone().map(|path| StateDir { path, max_bytes }),
             wishes: Wishes {
                 pool_tokens: batches.max_batch_total_tokens,
                 max_input_tokens: limits.max_input_tokens,

@@ -2,6 +2,7 @@
 
 use crate::llama::{c_path, init, log, sys};
 use std::ffi::CStr;
+use std::ops::Range;
 use std::path::Path;
 use std::ptr::{self, NonNull};
 
@@ -21,16 +22,29 @@ impl Header {
 
     /// How long the file must be to hold every tensor.
     pub fn needed_bytes(&self) -> u64 {
+        self.places().iter().map(|(_, place)| place.end).max().unwrap_or(0)
+    }
+
+    /// The name of each tensor, and its bytes in the file.
+    pub fn places(&self) -> Vec<(String, Range<u64>)> {
         let raw = self.0.as_ptr();
-        // SAFETY: every index is in range.
+        // SAFETY: every index is in range, and the names live in the header.
         unsafe {
-            let end = |index| {
-                let offset = sys::gguf_get_tensor_offset(raw, index);
-                let end = offset.saturating_add(sys::gguf_get_tensor_size(raw, index));
-                end.saturating_add(sys::gguf_get_data_offset(raw)) as u64
+            let place = |index| {
+                let name = CStr::from_ptr(sys::gguf_get_tensor_name(raw, index));
+                let offset = sys::gguf_get_tensor_offset(raw, index) as u64;
+                let start = offset.saturating_add(self.data_offset());
+                let end = start.saturating_add(sys::gguf_get_tensor_size(raw, index) as u64);
+                (name.to_string_lossy().into_owned(), start..end)
             };
-            (0..sys::gguf_get_n_tensors(raw)).map(end).max().unwrap_or(0)
+            (0..sys::gguf_get_n_tensors(raw)).map(place).collect()
         }
+    }
+
+    /// Where the tensors begin.
+    pub fn data_offset(&self) -> u64 {
+        // SAFETY: only reads the header.
+        unsafe { sys::gguf_get_data_offset(self.0.as_ptr()) as u64 }
     }
 
     pub fn text(&self, key: &CStr) -> Option<String> {

@@ -2,10 +2,11 @@
 
 use crate::backend::CacheScope;
 use crate::decode::{Logprobs, Stops};
-use crate::engine::{GenerateRequest, Loaded, Prompt, SamplerOptions};
+use crate::engine::{GenerateRequest, Loaded, Prompt, SamplerOptions, StateOptions};
 use crate::router::body::{self, Unsupported};
 use crate::router::failure::Failure;
 use crate::router::grammar::Format;
+use crate::router::state;
 use serde::Deserialize;
 use serde_json::Value;
 use std::num::NonZeroUsize;
@@ -43,6 +44,8 @@ pub struct Options {
     samplers: SamplerOptions,
     stop: Option<Stop>,
     response_format: Option<Format>,
+    #[serde(skip)]
+    state: StateOptions,
 }
 
 #[derive(Default, Deserialize)]
@@ -62,7 +65,8 @@ impl Options {
     pub fn read(json: &Value) -> Result<Options, Failure> {
         body::refuse(json, UNSUPPORTED)?;
         body::refuse(json, body::FOREIGN)?;
-        Ok(Options { samplers: body::parse(json)?, ..body::parse(json)? })
+        let state = state::options(json)?;
+        Ok(Options { samplers: body::parse(json)?, state, ..body::parse(json)? })
     }
 
     /// Replies to each prompt.
@@ -117,6 +121,7 @@ impl Options {
             stops: Stops { strings: strings.clone(), keep: false },
             grammar: grammar.clone(),
             cache_scope,
+            state: self.state.clone(),
         };
         let choices = prompts.iter().flat_map(|prompt| (0..self.n()).map(move |k| (prompt, k)));
         Ok(choices.map(request).collect())

@@ -6,6 +6,8 @@ mod reply;
 mod request;
 pub mod tokenize;
 
+pub use error::Error;
+
 use super::State;
 use super::body::Body;
 use super::failure::Failure;
@@ -14,7 +16,6 @@ use super::sse::{self, Frames};
 use axum::Json;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
-use error::Error;
 use reply::{Stream, Writer};
 use request::Call;
 

@@ -6,7 +6,7 @@ use super::{Route, root, start};
 use crate::router::body::{self, Body};
 use crate::router::failure::Failure;
 use crate::router::replies::refused;
-use crate::router::{State, openai};
+use crate::router::{State, openai, state};
 use axum::Json;
 use axum::body::to_bytes;
 use axum::extract::Request;
@@ -48,6 +48,7 @@ async fn instances(app: &State, call: Request) -> Result<Vec<Body>, Failure> {
         instances: Vec<serde_json::Map<String, Value>>,
     }
     let Body { json, cache_scope } = Body::read(call).await?;
+    state::refuse_misplaced(&json)?;
     let Batch { instances } = body::parse(&json)?;
     let (given, limit) = (instances.len(), app.admissible(app.options.max_client_batch_size));
     if !(1..=limit).contains(&given) {

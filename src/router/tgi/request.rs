@@ -3,11 +3,12 @@
 use super::Route;
 use crate::backend::CacheScope;
 use crate::decode::{Logprobs, Sampling, Stops};
-use crate::engine::{GenerateRequest, Invalid, Prompt, SamplerOptions};
+use crate::engine::{GenerateRequest, Invalid, Prompt, SamplerOptions, StateOptions};
 use crate::llama::Vocab;
 use crate::router::body::{self, Body, Unsupported};
 use crate::router::failure::Failure;
 use crate::router::grammar::Format;
+use crate::router::state;
 use serde::Deserialize;
 use std::mem;
 
@@ -28,6 +29,8 @@ pub struct Call {
     pub stream: bool,
     #[serde(skip)]
     cache_scope: CacheScope,
+    #[serde(skip)]
+    state: StateOptions,
 }
 
 #[derive(Default, Deserialize)]
@@ -66,13 +69,14 @@ impl Call {
             body::tidy(parameters);
             body::refuse(parameters, UNSUPPORTED)?;
             body::refuse(parameters, body::FOREIGN)?;
+            state::refuse_misplaced(parameters)?;
         }
         #[derive(Deserialize)]
         struct Samplers {
             #[serde(default)]
             parameters: SamplerOptions,
         }
-        let mut call = Call { cache_scope, ..body::parse(&json)? };
+        let mut call = Call { cache_scope, state: state::options(&json)?, ..body::parse(&json)? };
         call.parameters.samplers = body::parse::<Samplers>(&json)?.parameters;
         Ok(call)
     }
@@ -85,7 +89,7 @@ impl Call {
         vocab: &Vocab,
     ) -> Result<(Vec<GenerateRequest>, Shown), Failure> {
         let streams = route.streams(&self);
-        let Call { inputs, parameters, cache_scope, .. } = self;
+        let Call { inputs, parameters, cache_scope, state, .. } = self;
         let sampling = parameters.sampling(vocab)?;
         parameters.check(streams, sampling.draw.is_some(), max_best_of)?;
         let Parameters { best_of, decoder_input_details, top_n_tokens: top, .. } = parameters;
@@ -104,6 +108,7 @@ impl Call {
             stops: Stops { strings: parameters.stop, keep: true },
             grammar: parameters.grammar.map_or(Ok(None), Format::grammar)?,
             cache_scope,
+            state,
             ..GenerateRequest::new(Prompt::Text(inputs))
         };
         let mut requests = vec![request; best_of.max(1)];

@@ -2,6 +2,7 @@
 
 mod library;
 mod prompts;
+mod states;
 mod vocabularies;
 
 use crate::support::tiny::{Kind, Tiny};

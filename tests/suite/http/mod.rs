@@ -11,6 +11,7 @@ mod openai;
 mod operations;
 mod responses;
 mod samplers;
+mod states;
 mod tgi;
 mod tgi_routes;
 mod tools;

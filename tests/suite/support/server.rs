@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use ureq::http::{HeaderMap, Response};
+use ureq::http::{HeaderMap, Request, Response};
 use ureq::{Agent, Body};
 
 /// The binary, with none of the variables that it reads.
@@ -70,7 +70,14 @@ impl Server {
     }
 
     pub fn get(&self, path: &str) -> Answer {
-        self.agent.get(format!("http://{}{path}", self.address)).call().unwrap().into()
+        self.bodiless("GET", path, &[])
+    }
+
+    pub fn bodiless(&self, method: &str, path: &str, headers: &[(&str, &str)]) -> Answer {
+        let request =
+            Request::builder().method(method).uri(format!("http://{}{path}", self.address));
+        let request = headers.iter().fold(request, |all, &(name, value)| all.header(name, value));
+        self.agent.run(request.body(()).unwrap()).unwrap().into()
     }
 
     pub fn post(&self, path: &str, body: &Value) -> Answer {
