@@ -138,3 +138,21 @@ fn a_closed_pipe_ends_it_in_silence() {
     drop(process.stderr.take());
     assert_eq!(finish(process).code, Some(0));
 }
+
+#[test]
+fn a_state_carries_a_chat_to_the_next_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |name, prompt| {
+        let state = ["--state", name, "--state-dir", folder.path().to_str().unwrap()];
+        tiny(&[&state[..], &["--system", "Hm", "--regex", "[a-z]{9}", prompt]].concat(), b"")
+    };
+    let (first, second) = (run("a", "One"), run("a", "Two"));
+    let turn = |role, text: &str| format!("<|im_start|>{role}\n{}<|im_end|>\n", text.trim());
+    let turns = [("system", "Hm"), ("user", "One"), ("assistant", &first.out), ("user", "Two")];
+    let whole = turns.map(|(role, text)| turn(role, text)).concat() + "<|im_start|>assistant\n";
+    assert_eq!(second.out, said(&["--raw", "--regex", "[a-z]{9}", &whole], ""));
+    assert!(!second.err.contains(" 0 cached"), "{}", second.err);
+
+    let refused = run("../a", "One");
+    assert!(refused.code == Some(1) && refused.err.contains("not a path"), "{refused:?}");
+}

@@ -1,6 +1,7 @@
 //! A chat on a terminal.
 
 use super::reply::Printer;
+use super::state;
 use crate::cli::note;
 use crate::engine::{self, GenerateRequest, Message, Prompt};
 use anyhow::Result;
@@ -30,6 +31,7 @@ pub async fn run(
             "/exit" => return Ok(()),
             "/clear" => {
                 history.clone_from(&opening);
+                state::forget(printer.engine, &request).await?;
                 continue;
             }
             _ => {}

@@ -3,6 +3,7 @@
 mod chat;
 mod input;
 mod reply;
+mod state;
 
 use super::flags::LoadArgs;
 use crate::decode::{GrammarSource, Logprobs, Sampling, Stops};
@@ -51,6 +52,8 @@ pub struct Args {
     /// Show the prompt after the chat template, and llama.cpp's log
     #[arg(long)]
     debug: bool,
+    #[command(flatten)]
+    state: state::Args,
 
     /// Sample, with these random numbers; any flag that shapes the distribution samples too
     #[arg(long, value_name = "N", help_heading = "Sampling")]
@@ -91,6 +94,7 @@ async fn converse(args: Args) -> Result<()> {
         grammar,
         ..Prompt::chat([]).into()
     };
+    request.state.save = args.state.state;
     request.prompt = match text {
         None => return chat::run(printer, request, messages).await,
         Some(text) if args.raw => Prompt::Text(text),
@@ -145,6 +149,9 @@ impl Args {
         if options.adapters.len() > 1 {
             bail!("a reply has one adapter, and --lora-adapters names several");
         }
+        options.state_dir = self.state.dir();
+        // Saved cells can depend on the size of the pool, so the engine must know it at load.
+        options.wishes.pool_tokens = options.wishes.max_total_tokens;
         options.batching.max_size = 1;
         options.batching.timeout = Default::default();
         options.limits.allow_grammars = has_grammar;

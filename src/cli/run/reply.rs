@@ -1,5 +1,6 @@
 //! Shows a reply: its answer on standard output, and all else on standard error.
 
+use super::state;
 use crate::backend::{FinishReason, Summary, Token};
 use crate::cli::note;
 use crate::engine::{Engine, GenerateRequest, Message, Part, Prompt, Section};
@@ -8,7 +9,7 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 pub struct Printer<'a> {
-    engine: &'a Engine,
+    pub engine: &'a Engine,
     /// Until it has been reported.
     load: Option<Duration>,
     shows_prompt: bool,
@@ -22,7 +23,8 @@ impl<'a> Printer<'a> {
     }
 
     /// Streams a reply, and reports on it. `said` has all that was shown, even if this is cancelled.
-    pub async fn reply(&mut self, request: GenerateRequest, said: &mut Message) -> Result<()> {
+    pub async fn reply(&mut self, mut request: GenerateRequest, said: &mut Message) -> Result<()> {
+        state::resume(self.engine, &mut request).await?;
         if self.shows_prompt {
             self.show_prompt(request.prompt.clone()).await?;
         }

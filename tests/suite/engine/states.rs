@@ -11,7 +11,7 @@ use tokenloom::backend::state::StateDir;
 use tokenloom::backend::{CacheScope, Event, Token};
 use tokenloom::decode::{Draw, Logprobs};
 use tokenloom::engine::{
-    ContextShift, Engine, Error, GenerateRequest, Loaded, Message, Options, Prompt, Start,
+    ContextShift, Engine, Error, GenerateRequest, Message, Options, Prompt, Start,
 };
 use tokenloom::llama::gguf::{self, Header, Tensor};
 use tokenloom::llama::{CacheType, Kernels, RopeScaling};
@@ -25,8 +25,8 @@ async fn start(gguf: &Path, states: &Path, change: impl FnOnce(&mut Options)) ->
     options.wishes.threads = NonZeroUsize::new(1);
     options.wishes.pool_tokens = NonZeroUsize::new(1024);
     change(&mut options);
-    let located = Source { gguf: Some(gguf.into()), ..Source::default() }.locate().await.unwrap();
-    Engine::start(Loaded::open(located, options).unwrap()).await.unwrap()
+    let source = Source { gguf: Some(gguf.into()), ..Source::default() };
+    Engine::open_with(&source, options).await.unwrap()
 }
 
 fn text(length: u32, seed: u32) -> Vec<TokenId> {
@@ -98,7 +98,6 @@ async fn fragment(engine: &Engine) {
 }
 
 #[tokio::test]
-#[ignore = "attention does not yet know the order of restored cells in a used pool"]
 async fn a_restart_changes_no_bit() {
     for kind in KINDS {
         let (gguf, states) = (Tiny::new(kind).path(), tempdir().unwrap());
