@@ -2,6 +2,7 @@
 
 mod convert;
 mod flags;
+mod inspect;
 mod run;
 mod serve;
 mod telemetry;
@@ -26,6 +27,7 @@ enum Command {
     Serve(Box<flags::Args>),
     Run(Box<run::Args>),
     Convert(convert::Args),
+    Inspect(inspect::Args),
 }
 
 /// Runs the command that the process was given, and ends the process.
@@ -37,13 +39,14 @@ pub async fn main() {
     let telemetry = match &command {
         Command::Serve(args) => args.telemetry.clone(),
         Command::Run(args) => telemetry::Args::logging(args.log_levels()),
-        Command::Convert(_) => telemetry::Args::default(),
+        Command::Convert(_) | Command::Inspect(_) => telemetry::Args::default(),
     };
     let work = async {
         match command {
             Command::Serve(args) => serve::run(*args).await,
             Command::Run(args) => run::run(*args).await,
             Command::Convert(args) => convert::run(args).await,
+            Command::Inspect(args) => inspect::run(args),
         }
     };
     let outcome = telemetry::observe(&telemetry, work).await;

@@ -5,6 +5,15 @@ use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 
+/// Words of warnings that tell of no fault.
+const NEEDLESS: [&str; 3] = [
+    // It takes the whole pool for one sequence's, and compares that with the model's context.
+    "n_ctx_seq",
+    // Every BERT, and every T5.
+    "special_eos_id is not in special_eog_ids",
+    "missing newline token",
+];
+
 thread_local! {
     static LOG: RefCell<Log> = RefCell::default();
 }
@@ -26,21 +35,26 @@ impl Log {
         if !text.ends_with('\n') {
             return;
         }
-        let line = self.line.trim();
+        let line = inert(self.line.trim());
         // Its information is a few hundred lines for each model, so it goes one level down.
         match self.level {
             sys::GGML_LOG_LEVEL_ERROR => {
                 tracing::error!(target: "llama.cpp", "{line}");
-                self.first_error.get_or_insert_with(|| line.to_owned());
+                self.first_error.get_or_insert_with(|| line.clone());
             }
-            // It takes the whole pool for one sequence's, and compares that with the model's context.
-            sys::GGML_LOG_LEVEL_WARN if line.contains("n_ctx_seq") => {}
+            sys::GGML_LOG_LEVEL_WARN if NEEDLESS.iter().any(|words| line.contains(words)) => {}
             sys::GGML_LOG_LEVEL_WARN => tracing::warn!(target: "llama.cpp", "{line}"),
             sys::GGML_LOG_LEVEL_INFO => tracing::debug!(target: "llama.cpp", "{line}"),
             _ => tracing::trace!(target: "llama.cpp", "{line}"),
         }
         self.line.clear();
     }
+}
+
+/// Escapes what a terminal could act on. Many lines quote a file.
+fn inert(line: &str) -> String {
+    let escaped = line.escape_debug().to_string();
+    escaped.replace("\\'", "'").replace("\\\"", "\"")
 }
 
 pub(super) fn forward() {

@@ -66,6 +66,11 @@ impl Quantization {
         FILE_TYPES.iter().map(|&(name, file_type)| Quantization { name, file_type })
     }
 
+    /// The type that a file's `general.file_type` names.
+    pub fn numbered(number: u64) -> Option<Quantization> {
+        Quantization::all().find(|known| u64::from(known.file_type) == number)
+    }
+
     fn names() -> String {
         Vec::from_iter(Quantization::all().map(|known| known.name)).join(", ")
     }

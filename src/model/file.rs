@@ -8,24 +8,7 @@ use std::path::{Path, PathBuf};
 
 /// Checks the model that `path` is, or is any part of. Returns the file to load.
 pub fn check(path: &Path) -> Result<PathBuf, Error> {
-    let count = read_header(path).at(path)?.parts();
-    let mut first = path.to_owned();
-    if count > 1 {
-        // llama.cpp finds the other parts by their names.
-        let parts = parts(&path.to_string_lossy());
-        if parts.len() != count {
-            let name = format!("NAME-00001-of-{count:05}.gguf");
-            return Err(format!("it is one of {count} parts, which need names like {name}"))
-                .at(path);
-        }
-        for (number, part) in (1..).zip(&parts) {
-            let part = Path::new(part);
-            let explain = |cause| format!("{cause} (part {number} of {count})");
-            read_header(part).map_err(explain).at(part)?;
-        }
-        first = PathBuf::from(&parts[0]);
-    }
-    let header = Header::read(&first).at(&first)?;
+    let (first, header) = read_parts(path)?.swap_remove(0);
     let kind = header.text(c"general.type");
     match (header.text(c"general.architecture").as_deref(), kind.as_deref()) {
         (Some("clip"), _) => Err("it is an image projector (mmproj), not a model"),
@@ -34,6 +17,26 @@ pub fn check(path: &Path) -> Result<PathBuf, Error> {
         _ => Ok(first),
     }
     .at(path)
+}
+
+/// The files that `path` is one of, in order, each with its header. There is at least one.
+pub(super) fn read_parts(path: &Path) -> Result<Vec<(PathBuf, Header)>, Error> {
+    let header = read_header(path).at(path)?;
+    let count = header.parts();
+    if count == 1 {
+        return Ok(vec![(path.to_owned(), header)]);
+    }
+    // llama.cpp finds the other parts by their names.
+    let parts = parts(&path.to_string_lossy());
+    if parts.len() != count {
+        let name = format!("NAME-00001-of-{count:05}.gguf");
+        return Err(format!("it is one of {count} parts, which need names like {name}")).at(path);
+    }
+    let read = |(number, part): (usize, PathBuf)| {
+        let explain = |cause| format!("{cause} (part {number} of {count})");
+        read_header(&part).map_err(explain).at(&part).map(|header| (part, header))
+    };
+    (1..).zip(parts.into_iter().map(PathBuf::from)).map(read).collect()
 }
 
 /// The names of all parts of the model that `name` belongs to, in order.

@@ -4,6 +4,7 @@ mod cache;
 mod choose;
 mod convert;
 mod error;
+mod facts;
 mod file;
 mod fingerprint;
 pub mod fit;
@@ -16,6 +17,7 @@ mod tokenizer;
 
 pub use crate::llama::Quantization;
 pub use error::Error;
+pub use facts::Facts;
 pub use file::check as check_gguf;
 pub use fingerprint::Fingerprint;
 pub use repository::configured_template;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::ptr::{self, NonNull};
 
 /// The metadata and the table of tensors of one file.
-pub struct Header(NonNull<sys::gguf_context>);
+pub struct Header(pub(super) NonNull<sys::gguf_context>);
 
 impl Header {
     /// The error is ggml's own explanation.

@@ -1,8 +1,10 @@
 //! GGUF files as data: reading a header, and writing a file.
 
+mod contents;
 mod header;
 mod write;
 
+pub use contents::TensorInfo;
 pub use header::Header;
 pub use write::{Element, Metadata, Tensor, Value, write};
 

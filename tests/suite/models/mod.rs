@@ -5,6 +5,7 @@ mod checkpoint;
 mod conversion;
 mod files;
 mod hub;
+mod inspect;
 mod script;
 
 use crate::support::models::locate;
