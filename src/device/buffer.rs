@@ -165,7 +165,7 @@ unsafe extern "C" fn set_tensor(
         };
         assert_eq!(size, matrix.tensor.extent().len(), "a packed matrix is written whole");
         let panels = slice::from_raw_parts_mut((*tensor).data.cast(), matrix.lines());
-        matrix.format.pack(matrix.columns, slice::from_raw_parts(data.cast(), size), panels);
+        matrix.pack(slice::from_raw_parts(data.cast(), size), panels);
     }
 }
 

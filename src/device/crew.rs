@@ -1,7 +1,7 @@
 //! Threads that work through stages of tasks together.
 //!
 //! A stage ends when its tasks are done, not when every thread has arrived. So a thread that the
-//! system has put aside holds up the others only while it has a task in hand.
+//! system has put aside holds up the others only while it has tasks in hand.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
@@ -10,6 +10,7 @@ use std::{hint, thread};
 
 /// Polls before a waiting thread starts to offer its core to others.
 const PATIENCE: usize = 400;
+const MOST_AT_ONCE: usize = 8;
 
 /// On cache lines of its own.
 #[derive(Default)]
@@ -54,13 +55,21 @@ impl Crew {
     pub fn work(&self, tasks: &Range<usize>, thread: usize, mut run: impl FnMut(usize)) {
         for owner in (thread..self.cursors.len()).chain(0..thread) {
             let (share, cursor) = (self.share(tasks, owner), &self.cursors[owner].0);
-            let claim = |next: usize| Some(next.max(share.start) + 1).filter(|&n| n <= share.end);
+            // Several at a time while many are left: each claim waits for all earlier stores.
+            let claim = |next: usize| {
+                let first = next.max(share.start);
+                let count = (share.end.checked_sub(first)? / 8).clamp(1, MOST_AT_ONCE);
+                (first < share.end).then_some(first..first + count)
+            };
             let mut finished = 0;
             while !share.is_empty()
-                && let Ok(next) = cursor.fetch_update(Relaxed, Relaxed, claim)
+                && let Ok(next) =
+                    cursor.fetch_update(Relaxed, Relaxed, |next| Some(claim(next)?.end))
             {
-                run(next.max(share.start) - tasks.start);
-                finished += 1;
+                for task in claim(next).unwrap_or_default() {
+                    run(task - tasks.start);
+                    finished += 1;
+                }
             }
             if finished > 0 && self.done.0.fetch_add(finished, Release) + finished >= tasks.end {
                 return;

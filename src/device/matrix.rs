@@ -3,7 +3,7 @@
 use super::Device;
 use super::ffi::*;
 use super::tensor::{Rows, Tensor};
-use crate::kernels::product::{Format, PANEL_ROWS};
+use crate::kernels::product::{self, Format, PANEL_ROWS};
 use crate::kernels::{Isa, Line};
 use std::slice;
 
@@ -16,6 +16,7 @@ pub struct Matrix<'a> {
     pub rows: usize,
     pub columns: usize,
     pub tensor: Tensor<'a>,
+    isa: Isa,
 }
 
 impl<'a> Matrix<'a> {
@@ -32,7 +33,7 @@ impl<'a> Matrix<'a> {
         };
         let [columns, rows, 1, 1] = tensor.shape() else { return None };
         let whole = columns.is_multiple_of(format.encoding().span());
-        whole.then_some(Matrix { format: format.fastest(isa), rows, columns, tensor })
+        whole.then_some(Matrix { format: format.fastest(isa), rows, columns, tensor, isa })
     }
 
     pub fn panels(&self) -> usize {
@@ -45,6 +46,19 @@ impl<'a> Matrix<'a> {
 
     pub fn lines(&self) -> usize {
         self.panels() * self.panel_lines()
+    }
+
+    /// Fills `panels` from the rows that begin `source`.
+    pub fn pack(&self, source: &[u8], panels: &mut [Line]) {
+        self.format.pack(self.isa, self.columns, source, panels);
+    }
+
+    /// # Safety
+    /// The matrix has been loaded packed.
+    pub unsafe fn read_row(&self, row: usize, out: &mut [f32]) {
+        // SAFETY: the caller's promise.
+        let panel = unsafe { self.panel(self.tensor.data.cast(), row / PANEL_ROWS) };
+        product::read_row(self.isa, self.format, panel, row % PANEL_ROWS, out);
     }
 
     /// # Safety
@@ -69,7 +83,16 @@ impl Device {
         Some((self.matrix(weights)?, input))
     }
 
-    /// The same for weights that were loaded as they are, as an image encoder's always are.
+    /// The matrix and the indices of a node that looks up rows of a whole packed matrix.
+    pub(super) fn lookup<'a>(&self, node: Tensor<'a>) -> Option<(Matrix<'a>, Tensor<'a>)> {
+        let (weights, indices) = (node.source(0)?, node.source(1)?);
+        let plain = node.op == GGML_OP_GET_ROWS
+            && weights == weights.base()
+            && indices.nb[0] == size_of::<i32>();
+        Some((self.matrix(weights).filter(|_| plain)?, indices))
+    }
+
+    /// A product with weights that were loaded as they are, as an image encoder's always are.
     pub(super) fn loose_product<'a>(&self, node: Tensor<'a>) -> Option<(Matrix<'a>, Rows)> {
         let (weights, input) = operands(node)?;
         let pays = weights.is_leaf()

@@ -105,6 +105,12 @@ impl DeviceBox {
         unsafe { &*self.0 }.varies_with_batch.load(Relaxed)
     }
 
+    /// For `llama_model_params.tensor_buft_overrides`.
+    pub fn packed_type(&self) -> ggml_backend_buffer_type_t {
+        // SAFETY: the device lives as long as `self`.
+        unsafe { &*self.0 }.extra_types[0]
+    }
+
     /// For `llama_model_params.devices`. The model must be freed before `self` is.
     pub fn handle(&self) -> ggml_backend_dev_t {
         // SAFETY: only takes the address of a field.
@@ -199,10 +205,10 @@ unsafe extern "C" fn supports_op(device: ggml_backend_dev_t, op: *const ggml_ten
     // SAFETY: ggml passes our device, and a node whose sources are live.
     let (this, node) = unsafe { (Device::of(device), Tensor::new(op)) };
 
-    // A packed matrix has one use. Refusing any other stops ggml, where a stock kernel would
+    // A packed matrix has two uses. Refusing any other stops ggml, where a stock kernel would
     // misread the bytes.
     if node.sources().any(|source| this.matrix(source).is_some()) {
-        return this.product(node).is_some();
+        return this.product(node).is_some() || this.lookup(node).is_some();
     }
     // The loader tries each weight in an empty buffer of each type, our plain type first. Refusing
     // a matrix sends it on to our packed type, and failing that to ggml's own repacking.

@@ -122,6 +122,11 @@ impl<'a> Tensor<'a> {
     }
 }
 
+/// Whether two ranges of addresses have any in common.
+pub fn meet(a: Range<usize>, b: Range<usize>) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
 /// A tensor of floats, seen as rows of whole vectors. As a rule, a row is a token.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Rows {
@@ -170,19 +175,14 @@ impl Rows {
         self.counts.iter().product()
     }
 
-    fn extent(&self) -> Range<usize> {
+    /// The addresses from the first row to the last.
+    pub fn extent(&self) -> Range<usize> {
         let last: usize = (0..3).map(|i| (self.counts[i] - 1) * self.strides[i]).sum();
         self.data.addr()..self.data.addr() + last + self.width * size_of::<f32>()
     }
 
-    /// Whether any of these addresses lies between the first row and the last.
-    pub fn meets(&self, addresses: Range<usize>) -> bool {
-        let extent = self.extent();
-        extent.start < addresses.end && addresses.start < extent.end
-    }
-
     pub fn overlaps(&self, other: &Rows) -> bool {
-        self.meets(other.extent())
+        meet(self.extent(), other.extent())
     }
 
     /// Whether a row of one can overlap a row of the other that has another index.

@@ -1,5 +1,6 @@
 //! A loaded model: its weights, its vocabulary and its facts.
 
+use super::gguf::Header;
 use super::{Error, Settings, Vocab, log, sys};
 use crate::device::DeviceBox;
 use crate::kernels::Isa;
@@ -97,10 +98,12 @@ impl Model {
         if device.is_some() {
             params.devices = devices.as_mut_ptr();
         }
+        let overrides = device.as_ref().filter(|_| ties_embedding(path)).map(embedding_override);
+        params.tensor_buft_overrides = overrides.as_ref().map_or(ptr::null(), |list| list.as_ptr());
         settings.apply_to_model(&mut params, device.is_some());
 
         let raw = log::explained(|| {
-            // SAFETY: the path and the list of devices outlive the call.
+            // SAFETY: the path and the lists outlive the call.
             NonNull::new(unsafe { sys::llama_model_load_from_file(c_path.as_ptr(), params) })
         });
         let raw = raw.map_err(failed)?;
@@ -233,6 +236,19 @@ impl Model {
     pub(super) fn raw(&self) -> *mut sys::llama_model {
         self.raw.as_ptr()
     }
+}
+
+/// Whether a file's embedding is its output matrix too.
+fn ties_embedding(path: &Path) -> bool {
+    let ties =
+        |file: Header| file.has_tensor(c"output_norm.weight") && !file.has_tensor(c"output.weight");
+    Header::read(path).is_ok_and(ties)
+}
+
+/// Puts the embedding among the packed weights, where llama.cpp would otherwise keep a second copy.
+fn embedding_override(device: &DeviceBox) -> [sys::llama_model_tensor_buft_override; 2] {
+    [(c"^token_embd.weight$".as_ptr(), device.packed_type()), (ptr::null(), ptr::null_mut())]
+        .map(|(pattern, buft)| sys::llama_model_tensor_buft_override { pattern, buft })
 }
 
 impl Drop for Model {

@@ -66,6 +66,7 @@ impl<'a> Compiled<'a> {
                 GGML_OP_FLASH_ATTN_EXT | GGML_OP_SET_ROWS | GGML_OP_CPY => {
                     roles.get(&node.raw()).and_then(|&role| compiled.attention(role, node))
                 }
+                GGML_OP_GET_ROWS => compiled.lookup(device, node),
                 GGML_OP_ROPE => compiled.rotation(node),
                 GGML_OP_GLU if compiled.fuse_gate(node, &used_once) => Some(()),
                 _ => Step::for_node(node).map(|step| compiled.step(step, node)),
@@ -102,6 +103,12 @@ impl<'a> Compiled<'a> {
         let mut stage = ProductStage::new(input, layout, is_loose);
         stage.push(matrix, node);
         self.stage(Stage::Product(stage), node);
+        Some(())
+    }
+
+    fn lookup(&mut self, device: &Device, node: Tensor<'a>) -> Option<()> {
+        let (matrix, indices) = device.lookup(node)?;
+        self.step(Step::look_up(node, matrix, indices)?, node);
         Some(())
     }
 

@@ -69,7 +69,7 @@ impl Packing<'_> {
             let panel = shared.input.add(self.layout.lines() + task * lines);
             (tensor.values::<u8>(), slice::from_raw_parts_mut(panel, lines))
         };
-        format.pack(columns, &source[task * PANEL_ROWS * format.row_bytes(columns)..], panel);
+        self.matrix.pack(&source[task * PANEL_ROWS * format.row_bytes(columns)..], panel);
     }
 }
 

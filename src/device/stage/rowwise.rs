@@ -3,7 +3,8 @@
 use super::{InputLayout, Shared};
 use crate::device::cells::Cells;
 use crate::device::ffi::*;
-use crate::device::tensor::{Rows, Tensor};
+use crate::device::matrix::Matrix;
+use crate::device::tensor::{Rows, Tensor, meet};
 use crate::kernels::LANES;
 use crate::kernels::rowwise::{self, Activation, Binary, Pairing};
 use crate::kernels::{attention, product};
@@ -20,17 +21,23 @@ pub struct Step<'a> {
 
 enum Action<'a> {
     /// Copies the row to `out`, unless it is there, and changes it.
-    Change { out: Rows, change: Change },
+    Change { out: Rows, change: Change<'a> },
     /// Writes it to the cell that `indices` has for it, or else to that of its own index.
     Store { cells: Cells<'a>, indices: Option<Tensor<'a>> },
     /// Makes it a product's input.
     Encode(InputLayout),
 }
 
-enum Change {
+enum Change<'a> {
+    /// Replaces it by the row of a matrix that some indices have for it.
+    LookUp(Matrix<'a>, Tensor<'a>),
     Combine(Binary, Rows),
     Activate(Activation),
-    Normalize { width: usize, epsilon: f32, centers: bool },
+    Normalize {
+        width: usize,
+        epsilon: f32,
+        centers: bool,
+    },
     Rotate(Pairing, Rows),
 }
 
@@ -62,6 +69,11 @@ impl<'a> Step<'a> {
             input,
             action: Action::Change { out, change: Change::Rotate(pairing, turned) },
         })
+    }
+
+    pub fn look_up(node: Tensor, matrix: Matrix<'a>, indices: Tensor<'a>) -> Option<Step<'a>> {
+        let (out, change) = (Rows::new(node, 1)?, Change::LookUp(matrix, indices));
+        Some(Step { input: out, action: Action::Change { out, change } })
     }
 
     pub fn encode(input: Rows, layout: InputLayout) -> Step<'a> {
@@ -127,20 +139,26 @@ impl<'a> Step<'a> {
         others.into_iter().flatten().chain([&self.input])
     }
 
+    fn indices(&self) -> Option<Tensor<'a>> {
+        match self.action {
+            Action::Store { indices, .. } => indices,
+            Action::Change { change: Change::LookUp(_, indices), .. } => Some(indices),
+            _ => None,
+        }
+    }
+
     /// Whether this step could overwrite what `other` uses of another row.
     fn clobbers(&self, other: &Step) -> bool {
-        match (&self.action, &other.action) {
-            (Action::Change { out, .. }, Action::Store { indices: Some(indices), .. })
-                if out.meets(indices.extent()) =>
-            {
-                true
+        let (written, crosses) = match &self.action {
+            Action::Change { out, .. } => {
+                (out.extent(), other.rows().any(|rows| out.crosses(rows)))
             }
-            (Action::Change { out, .. }, _) => other.rows().any(|rows| out.crosses(rows)),
-            (Action::Store { cells, .. }, _) => {
-                other.rows().any(|rows| rows.meets(cells.home.extent()))
+            Action::Store { cells: Cells { home, .. }, .. } => {
+                (home.extent(), other.rows().any(|rows| meet(rows.extent(), home.extent())))
             }
-            (Action::Encode(_), _) => false,
-        }
+            Action::Encode(_) => return false,
+        };
+        crosses || other.indices().is_some_and(|indices| meet(written, indices.extent()))
     }
 
     /// # Safety
@@ -160,6 +178,10 @@ impl<'a> Step<'a> {
                         Change::Combine(how, other) => {
                             rowwise::combine(isa, how, out, other.get(row))
                         }
+                        Change::LookUp(matrix, indices) => matrix.read_row(
+                            indices.values::<i32>()[row] as usize,
+                            out.as_flattened_mut(),
+                        ),
                         Change::Activate(activation) => rowwise::activate(isa, activation, out),
                         Change::Normalize { width, epsilon, centers } => {
                             if centers {

@@ -23,40 +23,32 @@ pub fn multiply<S: Simd, F: Unpack>(
     let (tokens, blocks) = (totals.len(), F::LAYOUT.span.columns() / BLOCK);
     let spans = panel.chunks_exact(F::LAYOUT.lines()).zip(input.chunks_exact(blocks * tokens));
     for (lines, input) in spans {
-        let mut excess = Sums::default();
-        // Two blocks at a time, so that the compiler knows which nibble each is in.
-        for pair in 0..blocks.div_ceil(2) {
-            unroll!(odd in [0, 1] => if odd < blocks {
-                let (block, share) = (2 * pair + odd, lines.len().div_ceil(blocks));
-                let ahead = lines.as_ptr().wrapping_add(block * share + PREFETCH);
-                s.prefetch_lines(ahead, share, Fetch::Soon);
-                let sums = if blocks == 1 { &mut *totals } else { &mut *partials };
-                let input = &input[block * tokens..][..tokens];
-                multiply_block::<S, F>(s, lines, block, input, sums, &mut excess);
-            });
+        let (mut excess, mut scales) = (Sums::default(), [[s.splat(0.0); 2]; 16]);
+        // Unrolled, so that the compiler knows where each scale lies.
+        unroll!(group in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] => {
+            for v in 0..if group < blocks * F::GROUPS { 2 } else { 0 } {
+                scales[group][v] = F::scale(Packed::new::<F>(s, lines, v), group);
+            }
+        });
+        for block in 0..blocks {
+            let share = lines.len().div_ceil(blocks);
+            let ahead = lines.as_ptr().wrapping_add(block * share + PREFETCH);
+            s.prefetch_lines(ahead, share, Fetch::Soon);
+            let sums = if blocks == 1 { &mut *totals } else { &mut *partials };
+            let (input, scales) =
+                (&input[block * tokens..][..tokens], &scales[block * F::GROUPS..]);
+            if S::REGISTERS >= 32 {
+                let weights = Weights::<S, 2>::unpack::<F>(s, lines, block, 0, scales);
+                weights.apply::<F>(input, sums, &mut excess);
+            } else {
+                for vector in 0..2 {
+                    let weights = Weights::<S, 1>::unpack::<F>(s, lines, block, vector, scales);
+                    weights.apply::<F>(input, sums, &mut excess);
+                }
+            }
         }
         if blocks > 1 {
             close_span::<S, F>(s, lines, input, partials, &excess, totals);
-        }
-    }
-}
-
-/// Adds to `sums` the products of each token's `input` with one block of a span's `lines`.
-/// What crossing adds to every token's sums alike goes to `excess` too.
-#[inline(always)]
-fn multiply_block<S: Simd, F: Unpack>(
-    s: S,
-    lines: &[Line],
-    block: usize,
-    input: &[Block],
-    sums: &mut [Sums],
-    excess: &mut Sums,
-) {
-    if S::REGISTERS >= 32 {
-        Weights::<S, 2>::unpack::<F>(s, lines, block, 0, excess).apply::<F>(input, sums);
-    } else {
-        for vector in 0..2 {
-            Weights::<S, 1>::unpack::<F>(s, lines, block, vector, excess).apply::<F>(input, sums);
         }
     }
 }
@@ -76,31 +68,33 @@ impl<S: Simd, const V: usize> Weights<S, V> {
         lines: &[Line],
         block: usize,
         first: usize,
-        excess: &mut Sums,
+        all_scales: &[[S::Floats; 2]],
     ) -> Self {
         let (mut words, mut scales) = ([[s.splat_int(0); V]; WORDS], [[s.splat(0.0); V]; 2]);
         for v in 0..V {
             let packed = Packed::new::<F>(s, lines, first + v);
+            let weights = packed.weights::<F>(block);
             for word in 0..WORDS {
-                words[word][v] = F::weights(packed, block, word);
+                words[word][v] = weights[word];
             }
             for group in 0..F::GROUPS {
-                scales[group][v] = F::scale(packed, block * F::GROUPS + group);
-            }
-        }
-        if F::CROSSED {
-            let own = cross::prepare(s, &mut words);
-            for v in 0..V {
-                let place = &mut excess.0[first + v];
-                s.store(s.mul_add(s.convert(own[v]), scales[0][v], s.load(place)), place);
+                scales[group][v] = all_scales[group][first + v];
             }
         }
         Weights { s, first, words, scales }
     }
 
-    /// Adds each token's product with these weights to its sums.
+    /// Adds each token's product with these weights to its sums. What crossing adds to every
+    /// token's sums alike goes to `excess` too.
     #[inline(always)]
-    fn apply<F: Unpack>(&self, input: &[Block], sums: &mut [Sums]) {
+    fn apply<F: Unpack>(mut self, input: &[Block], sums: &mut [Sums], excess: &mut Sums) {
+        if F::CROSSED {
+            let (s, own) = (self.s, cross::prepare(self.s, &mut self.words));
+            for v in 0..V {
+                let place = &mut excess.0[self.first + v];
+                s.store(s.mul_add(s.convert(own[v]), self.scales[0][v], s.load(place)), place);
+            }
+        }
         // Enough independent chains of dot products to hide their latency, yet fit the registers.
         let step = if S::REGISTERS >= 32 { 4 / F::GROUPS } else { 2 };
         let (whole, rest) = input.split_at(input.len() - input.len() % step);

@@ -1,10 +1,11 @@
 //! GGUF's weight formats, and the panels that they are packed in.
 //!
 //! A panel is 32 rows, transposed in 32-bit words: each lane of a vector holds one row's word. A
-//! product then never adds across lanes. The bits within a word stay as GGUF has them, so a packed
-//! matrix is exactly as large as the file's, and a format is no more than how it unpacks.
+//! product then never adds across lanes. Bits only change places, so a packed matrix is exactly as
+//! large as the file's.
 
 use super::{Encoding, PANEL_ROWS, Span};
+use crate::kernels::simd::vectorize;
 use crate::kernels::{Isa, Line};
 use std::ops::Range;
 
@@ -41,6 +42,7 @@ macro_rules! with_format {
     ($format:expr, $F:ident, [$($name:ident: $type:ty => $body:expr),*]) => {
         match $format {$(
             Format::$name => {
+                #[allow(dead_code)]
                 type $F = $type;
                 $body
             }
@@ -86,7 +88,7 @@ impl Format {
     }
 
     /// Packs a matrix from GGUF's layout. Rows of zeros fill up the last panel.
-    pub fn pack(self, columns: usize, source: &[u8], panels: &mut [Line]) {
+    pub fn pack(self, isa: Isa, columns: usize, source: &[u8], panels: &mut [Line]) {
         let row_bytes = self.row_bytes(columns);
         let sources = source.chunks(PANEL_ROWS * row_bytes);
         for (rows, panel) in sources.zip(panels.chunks_exact_mut(self.panel_lines(columns))) {
@@ -94,6 +96,9 @@ impl Format {
                 panel.fill(Line::default());
             }
             with_format!(self, F => F::LAYOUT.pack(rows, row_bytes, panel));
+            with_format!(self, F => vectorize!(isa, |s| for lines in panel.chunks_exact_mut(F::LAYOUT.lines()) {
+                respread::<_, F>(s, lines);
+            }), ());
         }
     }
 }

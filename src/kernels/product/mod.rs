@@ -7,12 +7,15 @@ mod cross;
 mod floats;
 mod format;
 mod input;
+mod row;
+mod spread;
 #[cfg(test)]
 mod tests;
 mod unpack;
 
 pub use format::Format;
 pub use input::{Encoding, encode};
+pub use row::read_row;
 
 use super::Isa;
 use super::rowwise::Activation;

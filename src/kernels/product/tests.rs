@@ -41,11 +41,16 @@ fn matrix(format: Format, random: &mut ChaCha8Rng, fill: Option<u8>) -> Vec<u8> 
     bytes
 }
 
+fn pack(isa: Isa, format: Format, bytes: &[u8]) -> Vec<Line> {
+    let lines = ROWS.div_ceil(PANEL_ROWS) * format.panel_lines(COLUMNS);
+    let mut panels = vec![Line([-1; LANES]); lines];
+    format.pack(isa, COLUMNS, bytes, &mut panels);
+    panels
+}
+
 /// Each token's results.
 fn multiply(isa: Isa, format: Format, bytes: &[u8], tokens: &[Vec<f32>]) -> Vec<Vec<f32>> {
-    let lines = format.panel_lines(COLUMNS);
-    let mut panels = vec![Line([-1; LANES]); ROWS.div_ceil(PANEL_ROWS) * lines];
-    format.pack(COLUMNS, bytes, &mut panels);
+    let (panels, lines) = (pack(isa, format, bytes), format.panel_lines(COLUMNS));
     let (columns, words) = format.encoding().block();
     let mut input = vec![0; tokens.len() * COLUMNS / columns * words];
     for (t, row) in tokens.iter().enumerate() {
@@ -99,6 +104,22 @@ fn every_format_matches_ggml_s_reading_of_it() {
                     }
                 }
             }
+        }
+    }
+}
+
+#[test]
+fn packing_loses_nothing() {
+    let random = &mut ChaCha8Rng::seed_from_u64(3);
+    for format in Format::ALL {
+        let bytes = matrix(format, random, None);
+        for isa in Isa::available() {
+            let (panels, mut rows) = (pack(isa, format, &bytes), vec![f32::NAN; ROWS * COLUMNS]);
+            for (row, out) in rows.chunks_mut(COLUMNS).enumerate() {
+                let panel = panels.chunks(format.panel_lines(COLUMNS)).nth(row / PANEL_ROWS);
+                read_row(isa, format, panel.unwrap(), row % PANEL_ROWS, out);
+            }
+            assert!(rows == dequantize(format, &bytes), "{isa:?} {format:?}");
         }
     }
 }

@@ -1,7 +1,7 @@
 //! How each format's weights and scales come out of a packed panel.
 
 use super::format::Layout;
-use super::{BLOCK, Span};
+use super::{BLOCK, Span, spread};
 use crate::kernels::simd::{LANES, Line, Simd};
 use half::f16;
 
@@ -29,6 +29,19 @@ impl<'a, S: Simd> Packed<'a, S> {
     #[inline(always)]
     fn word(self, index: usize) -> S::Ints {
         self.s.load_line(&self.words[index][self.vector])
+    }
+
+    /// Four unsigned weights for each row in each word, of the `block`th [`BLOCK`] of columns.
+    #[inline(always)]
+    pub fn weights<F: Unpack>(self, block: usize) -> [S::Ints; WORDS] {
+        let (lines, mut words) = (
+            &self.words[F::FIRST_WEIGHTS + block * F::BITS..][..F::BITS],
+            [self.s.splat_int(0); WORDS],
+        );
+        for i in 0..F::BITS {
+            words[i] = self.s.load_line(&lines[i][self.vector]);
+        }
+        spread::unpack(self.s, F::BITS, words)
     }
 
     /// The [`WORDS`] words from `first` on.
@@ -74,6 +87,27 @@ impl<'a, S: Simd> Packed<'a, S> {
     }
 }
 
+/// Moves the weights in one of GGUF's blocks from GGUF's order of bits to [ours](spread).
+#[inline(always)]
+pub fn respread<S: Simd, F: Unpack>(s: S, lines: &mut [Line]) {
+    let blocks = F::LAYOUT.span.columns() / BLOCK;
+    for vector in 0..2 {
+        let mut all = [[s.splat_int(0); WORDS]; 8];
+        for block in 0..blocks {
+            for word in 0..WORDS {
+                all[block][word] = F::in_file(Packed::new::<F>(s, lines, vector), block, word);
+            }
+        }
+        let words = &mut lines[F::LAYOUT.halves.len()..].as_chunks_mut::<2>().0[F::FIRST_WEIGHTS..];
+        for block in 0..blocks {
+            let packed = spread::pack(s, F::BITS, all[block]);
+            for i in 0..F::BITS {
+                s.store_line(packed[i], &mut words[block * F::BITS + i][vector]);
+            }
+        }
+    }
+}
+
 /// What an unsigned weight stands above.
 #[derive(PartialEq)]
 pub enum Zero {
@@ -87,14 +121,16 @@ pub enum Zero {
 pub trait Unpack {
     const LAYOUT: Layout;
     const BITS: usize;
+    /// The word that its weights begin at.
+    const FIRST_WEIGHTS: usize = 0;
     const ZERO: Zero;
     /// Scales in each [`BLOCK`] of columns: 1 or 2.
     const GROUPS: usize = 1;
     /// Whether to [cross](super::cross) its products. Needs 4 bits, and a long span.
     const CROSSED: bool = false;
 
-    /// Four unsigned weights for each row: word `word` of the `block`th [`BLOCK`] of columns.
-    fn weights<S: Simd>(packed: Packed<S>, block: usize, word: usize) -> S::Ints;
+    /// One word of [`Packed::weights`], while its bits still lie as they do in the file.
+    fn in_file<S: Simd>(packed: Packed<S>, block: usize, word: usize) -> S::Ints;
 
     /// The scale of the `group`th group of columns.
     fn scale<S: Simd>(packed: Packed<S>, group: usize) -> S::Floats;
@@ -112,7 +148,7 @@ impl Unpack for Q8Zero {
     const ZERO: Zero = Zero::Middle;
 
     #[inline(always)]
-    fn weights<S: Simd>(packed: Packed<S>, _: usize, word: usize) -> S::Ints {
+    fn in_file<S: Simd>(packed: Packed<S>, _: usize, word: usize) -> S::Ints {
         packed.word(word)
     }
 
@@ -130,7 +166,7 @@ impl Unpack for Q4Zero {
     const ZERO: Zero = Zero::Middle;
 
     #[inline(always)]
-    fn weights<S: Simd>(packed: Packed<S>, _: usize, word: usize) -> S::Ints {
+    fn in_file<S: Simd>(packed: Packed<S>, _: usize, word: usize) -> S::Ints {
         packed.field(word % 4, word / 4 * 4, 4)
     }
 
@@ -146,11 +182,12 @@ pub struct Q4K<const CROSSED: bool>;
 impl<const CROSSED: bool> Unpack for Q4K<CROSSED> {
     const LAYOUT: Layout = Layout { span: Span::Super, halves: &[0, 2], words: 4..144, flip: 0 };
     const BITS: usize = 4;
+    const FIRST_WEIGHTS: usize = 3;
     const ZERO: Zero = Zero::Minimum;
     const CROSSED: bool = CROSSED;
 
     #[inline(always)]
-    fn weights<S: Simd>(packed: Packed<S>, block: usize, word: usize) -> S::Ints {
+    fn in_file<S: Simd>(packed: Packed<S>, block: usize, word: usize) -> S::Ints {
         packed.at(3 + block / 2 * WORDS).field(word, block % 2 * 4, 4)
     }
 
@@ -166,10 +203,11 @@ pub struct Q5K;
 impl Unpack for Q5K {
     const LAYOUT: Layout = Layout { span: Span::Super, halves: &[0, 2], words: 4..176, flip: 0 };
     const BITS: usize = 5;
+    const FIRST_WEIGHTS: usize = 3;
     const ZERO: Zero = Zero::Minimum;
 
     #[inline(always)]
-    fn weights<S: Simd>(packed: Packed<S>, block: usize, word: usize) -> S::Ints {
+    fn in_file<S: Simd>(packed: Packed<S>, block: usize, word: usize) -> S::Ints {
         let low = packed.at(11 + block / 2 * WORDS).field(word, block % 2 * 4, 4);
         packed.join(low, packed.field(3 + word, block, 1))
     }
@@ -190,7 +228,7 @@ impl Unpack for Q6K {
     const GROUPS: usize = 2;
 
     #[inline(always)]
-    fn weights<S: Simd>(packed: Packed<S>, block: usize, word: usize) -> S::Ints {
+    fn in_file<S: Simd>(packed: Packed<S>, block: usize, word: usize) -> S::Ints {
         let (half, quarter) = (block / 4, block % 4);
         let low = packed.at((2 * half + quarter % 2) * WORDS).field(word, quarter / 2 * 4, 4);
         packed.join(low, packed.at(32 + half * WORDS).field(word, 2 * quarter, 2))

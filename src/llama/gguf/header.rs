@@ -41,6 +41,11 @@ impl Header {
         }
     }
 
+    pub fn has_tensor(&self, name: &CStr) -> bool {
+        // SAFETY: only reads the header and the name.
+        unsafe { sys::gguf_find_tensor(self.0.as_ptr(), name.as_ptr()) >= 0 }
+    }
+
     /// Where the tensors begin.
     pub fn data_offset(&self) -> u64 {
         // SAFETY: only reads the header.
