@@ -11,7 +11,7 @@ use super::StartError;
 use super::job::Job;
 use crate::kernels::Isa;
 use crate::llama::{Context, Model};
-use crate::schedule::Scheduler;
+use crate::schedule::{Scheduler, Sequence, Slot};
 use lookup::Lookup;
 use model::{Agreement, DraftModel};
 use std::sync::Arc;
@@ -56,52 +56,79 @@ impl Drafter {
         Ok(Some(Drafter { model, balance }))
     }
 
-    /// The time of a step, in units of reading the weights. The two bounds overlap, but not fully.
-    fn step_cost(&self, rows: usize) -> f32 {
-        let arithmetic = rows as f32 / self.balance;
-        0.75 * arithmetic.hypot(1.0) + 0.25 * arithmetic
-    }
-
     pub fn propose(&mut self, scheduler: &mut Scheduler<Job>) {
-        let backlog = scheduler.backlog();
-        // An adapter's products are stock ones.
+        let rows = scheduler.backlog();
+        let mut step = Step { balance: self.balance, rows, gain: rows as f32 };
+        // An adapter's products can be stock ones.
         let mut sequences: Vec<_> =
             scheduler.draftable().filter(|(_, s)| s.adapter.is_none()).collect();
-
-        let mut guesses = Vec::new();
-        for (index, (_, sequence)) in sequences.iter_mut().enumerate() {
-            let most = MAX_DRAFT.min(sequence.job.tokens_left() - 1);
-            let found = sequence.job.guesses.lookup.guess(&sequence.tokens).take(most);
-            guesses.extend(found.map(|(token, odds)| (odds, index, token)));
-            sequence.draft.clear();
+        draft_from_text(&mut sequences, &mut step);
+        if let Some(model) = &mut self.model {
+            draft_from_model(model, sequences, &step);
         }
-        // Likeliest first, while each raises the tokens that the step gives for its time.
-        guesses.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let (mut rows, mut gain) = (backlog, backlog as f32);
-        for (odds, index, token) in guesses {
-            let pays = (gain + odds) / self.step_cost(rows + 1) > gain / self.step_cost(rows);
-            if !pays || (rows == backlog && odds < LEAST_ODDS) {
-                break;
-            }
-            sequences[index].1.draft.push(token);
-            (rows, gain) = (rows + 1, gain + odds);
-        }
+    }
+}
 
-        let (step, row) =
-            (self.step_cost(rows), self.step_cost(rows + 2) - self.step_cost(rows + 1));
-        let Some(model) = &mut self.model else { return };
-        model.retain(|slot| sequences.iter().any(|&(running, _)| running == slot));
-        // What a guess must be worth, in tokens, to pay for its step of the small model and its row.
-        let price = (model.cost + row) * gain / step;
-        for (slot, sequence) in sequences {
-            let (job, tokens) = (&mut sequence.job, &sequence.tokens);
-            let odds = job.guesses.agreement.odds(tokens);
-            let most = MAX_DRAFT.min(job.tokens_left() - 1) as i32;
-            let count = (1..=most).take_while(|&count| odds.powi(count) > price).count();
-            if count > sequence.draft.len() {
-                sequence.draft = model.guess(slot, tokens, job.sampler.twin(tokens.len()), count);
-                job.guesses.agreement.expect(tokens.len(), &sequence.draft);
-            }
+/// The step that is being filled with guesses.
+struct Step {
+    balance: f32,
+    rows: usize,
+    /// The tokens that it is expected to give.
+    gain: f32,
+}
+
+impl Step {
+    /// Its time with `more` rows, in units of reading the weights. The two bounds overlap, but not
+    /// fully.
+    fn cost(&self, more: usize) -> f32 {
+        let arithmetic = (self.rows + more) as f32 / self.balance;
+        0.75 * arithmetic.hypot(1.0) + 0.25 * arithmetic
+    }
+}
+
+fn longest_draft(job: &Job) -> usize {
+    MAX_DRAFT.min(job.tokens_left() - 1)
+}
+
+fn draft_from_text(sequences: &mut [(Slot, &mut Sequence<Job>)], step: &mut Step) {
+    let mut guesses = Vec::new();
+    for (index, (_, sequence)) in sequences.iter_mut().enumerate() {
+        let most = longest_draft(&sequence.job);
+        let found = sequence.job.guesses.lookup.guess(&sequence.tokens).take(most);
+        guesses.extend(found.map(|(token, odds)| (odds, index, token)));
+        sequence.draft.clear();
+    }
+    // Likeliest first, while each raises the tokens that the step gives for its time.
+    guesses.sort_by(|a, b| b.0.total_cmp(&a.0));
+    if guesses.first().is_none_or(|&(odds, ..)| odds < LEAST_ODDS) {
+        return;
+    }
+    for (odds, index, token) in guesses {
+        if (step.gain + odds) / step.cost(1) <= step.gain / step.cost(0) {
+            break;
+        }
+        sequences[index].1.draft.push(token);
+        (step.rows, step.gain) = (step.rows + 1, step.gain + odds);
+    }
+}
+
+/// Replaces each draft for which the model promises a longer one.
+fn draft_from_model(
+    model: &mut DraftModel,
+    sequences: Vec<(Slot, &mut Sequence<Job>)>,
+    step: &Step,
+) {
+    model.retain(|slot| sequences.iter().any(|&(running, _)| running == slot));
+    // What a guess must be worth, in tokens, to pay for its step of the small model and its row.
+    let price = (model.cost + step.cost(2) - step.cost(1)) * step.gain / step.cost(0);
+    for (slot, sequence) in sequences {
+        let (job, tokens) = (&mut sequence.job, &sequence.tokens);
+        let odds = job.guesses.agreement.odds(tokens);
+        let counts = 1..=longest_draft(job) as i32;
+        let count = counts.take_while(|&count| odds.powi(count) > price).count();
+        if count > sequence.draft.len() {
+            sequence.draft = model.guess(slot, tokens, job.sampler.twin(tokens.len()), count);
+            job.guesses.agreement.expect(tokens.len(), &sequence.draft);
         }
     }
 }
