@@ -143,8 +143,14 @@ impl Loaded {
                  replies degrade past them"
             );
         }
-        if let Err(cause) = &template {
-            tracing::warn!("Chat requests will be refused: {cause}");
+        match &template {
+            Err(cause) => tracing::warn!("Chat requests will be refused: {cause}"),
+            Ok(template) if template.has_unknown_syntax() => {
+                tracing::warn!(
+                    "The model's syntax for tool calls is unknown; it is taught another"
+                );
+            }
+            Ok(_) => {}
         }
         let (name, sha, grammars) =
             (located.name, located.sha, Grammars::new(model.clone(), limits.allow_grammars));

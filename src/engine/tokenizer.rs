@@ -47,8 +47,9 @@ impl Tokenizer {
         let markers = (0..vocab.size() as TokenId).filter_map(|token| {
             let text = str::from_utf8(vocab.bytes(token)).ok()?;
             // llama.cpp makes ordinary tokens of some models' markers, so that replies show them.
-            let is_marker =
-                vocab.is_special(token) || text.starts_with("<|") && text.ends_with("|>");
+            let inner = text.strip_prefix('<').and_then(|text| text.strip_suffix('>'));
+            let is_barred = inner.is_some_and(|inner| inner.trim_matches('|') != inner);
+            let is_marker = vocab.is_special(token) || is_barred;
             (is_marker && text.chars().count() > 1).then_some(text)
         });
         let openers = markers.clone().filter_map(|marker| marker.chars().next());

@@ -45,6 +45,8 @@ impl Loaded {
         }
 
         layout.find_specials(self.model.vocab());
+        // A budget that cannot be reached needs no grammar.
+        layout.budget.take_if(|budget| budget.get() >= max_new_tokens.min(room));
         // A format may well hold what looks like a call.
         layout.anchored |= request.grammar.is_some();
         let request = Request {

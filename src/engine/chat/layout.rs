@@ -1,9 +1,10 @@
 //! What one reply may be made of. Its grammar and its parser are both made from this.
 
 use super::Tools;
-use super::syntax::{Syntax, Thinking};
+use super::syntax::{Channels, Syntax, Thinking};
 use crate::TokenId;
 use crate::llama::Vocab;
+use std::num::NonZeroUsize;
 
 /// Reasoning, then text, then calls. The default is text alone.
 #[derive(Clone, Debug, Default)]
@@ -12,6 +13,10 @@ pub struct Layout {
     pub thinking: Option<&'static Thinking>,
     /// Whether the prompt has opened the reasoning.
     pub is_thinking: bool,
+    /// The most tokens of reasoning.
+    pub budget: Option<NonZeroUsize>,
+    /// Present if text needs a header.
+    pub channels: Option<&'static Channels>,
     /// `None` if the reply cannot call.
     pub syntax: Option<&'static Syntax>,
     /// Whether calls come only in the place of text, and not after it.
@@ -24,11 +29,15 @@ pub struct Layout {
 impl Layout {
     pub fn find_specials(&mut self, vocab: &Vocab) {
         let thinking = self.thinking.iter().flat_map(|thinking| [thinking.open, thinking.close]);
-        let calls = self.syntax.iter().flat_map(|syntax| {
-            syntax.markers().chain([syntax.before_name, syntax.after_name, syntax.end])
-        });
-        let tokens = thinking.chain(calls).flat_map(|text| vocab.tokenize(text, false, true));
+        let channels = self.channels.iter().flat_map(|it| [it.open, it.body, it.next]);
+        let texts = thinking.chain(channels).chain(self.forms().flat_map(Syntax::texts));
+        let tokens = texts.flat_map(|text| vocab.tokenize(text, false, true));
         let spelled = |token| (token, String::from_utf8_lossy(vocab.bytes(token)).into_owned());
         self.specials = tokens.filter(|&token| vocab.is_special(token)).map(spelled).collect();
+    }
+
+    /// The ways to write a call.
+    pub(super) fn forms(&self) -> impl Iterator<Item = &'static Syntax> + Clone + use<> {
+        self.syntax.into_iter().flat_map(Syntax::forms)
     }
 }

@@ -17,7 +17,7 @@ pub use request::{Call, Chat, Message, Tool, ToolChoice, Tools};
 use super::Error;
 use super::template::Jinja;
 use context::{CONTINUE_HERE, context};
-use style::Style;
+use style::{Renders, Style};
 
 pub struct ChatTemplate {
     jinja: Jinja,
@@ -32,6 +32,11 @@ impl ChatTemplate {
     ) -> Result<ChatTemplate, minijinja::Error> {
         let jinja = Jinja::new(source, bos, eos)?;
         Ok(ChatTemplate { style: Style::of(source, &jinja), jinja })
+    }
+
+    /// Whether the model has a syntax for calls that we cannot read, and is taught another.
+    pub fn has_unknown_syntax(&self) -> bool {
+        self.style.renders == Renders::Unreadable
     }
 
     /// The prompt for the next reply, and what may follow it. Every string of the caller's goes
@@ -55,11 +60,21 @@ impl ChatTemplate {
         if let Some(thinking) = opened.take_if(|_| chat.think == Some(false)) {
             text.extend([thinking.close, "\n\n"]);
         }
-        let may_open = thinking
-            .filter(|thinking| !chat.is_continued() && !text.trim_end().ends_with(thinking.close));
+        let channels = thinking.and_then(|thinking| thinking.channels.as_ref());
+        let channels = channels.filter(|_| !chat.is_continued());
+        let may_open = thinking.filter(|thinking| match channels {
+            Some(_) => chat.think != Some(false),
+            None => !chat.is_continued() && !text.trim_end().ends_with(thinking.close),
+        });
+        // A template with channels has no switch, so the reasoning is over before it begins.
+        if let Some(thinking) = thinking.filter(|_| channels.is_some() && may_open.is_none()) {
+            text.extend([thinking.open, thinking.close]);
+        }
         let layout = Layout {
             thinking: opened.or(may_open),
             is_thinking: opened.is_some(),
+            budget: chat.think_budget,
+            channels,
             syntax: (!chat.tools.shown().is_empty()).then_some(syntax),
             anchored: syntax.anchored,
             tools: chat.tools,

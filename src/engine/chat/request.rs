@@ -3,6 +3,7 @@
 use crate::engine::Invalid;
 use serde_json::{Map, Value, json};
 use std::collections::HashSet;
+use std::num::NonZeroUsize;
 
 pub(super) const MAX_NAME_BYTES: usize = 128;
 
@@ -13,6 +14,8 @@ pub struct Chat {
     pub tools: Tools,
     /// Whether a model that can reason is to. `None` leaves that to its template.
     pub think: Option<bool>,
+    /// The reasoning is closed after so many tokens, and the answer follows.
+    pub think_budget: Option<NonZeroUsize>,
     /// More for the template.
     pub variables: Map<String, Value>,
 }

@@ -101,7 +101,9 @@ enum ChoiceKind {
 #[serde(tag = "type", rename_all = "snake_case", expecting = "an object with a `type`")]
 enum Thinking {
     #[serde(alias = "adaptive")]
-    Enabled,
+    Enabled {
+        budget_tokens: Option<NonZeroUsize>,
+    },
     Disabled,
 }
 
@@ -131,9 +133,14 @@ pub fn conversation(json: &Value) -> Result<Chat, Failure> {
     if call.messages.is_empty() {
         return Err(Failure::invalid("`messages` cannot be empty"));
     }
+    let (think, think_budget) = match call.thinking {
+        Some(Thinking::Enabled { budget_tokens }) => (true, budget_tokens),
+        Some(Thinking::Disabled) | None => (false, None),
+    };
     let mut chat = Chat {
         tools: tools(call.tools, call.tool_choice),
-        think: Some(matches!(call.thinking, Some(Thinking::Enabled))),
+        think: Some(think),
+        think_budget,
         ..Chat::default()
     };
     if let Some(effort) = call.output_config.and_then(|output| output.effort) {

@@ -1,5 +1,5 @@
 use super::{CHAT, chat, joined, with};
-use crate::support::scripted::{ARGUMENTS, saying, schema, thinker};
+use crate::support::scripted::{ARGUMENTS, HERMES, saying, schema, server, thinker};
 use crate::support::server::Server;
 use serde_json::{Value, json};
 
@@ -31,6 +31,19 @@ fn each_block_opens_grows_and_closes() {
     assert!(count("cache_read_input_tokens") > 0);
     assert_eq!(events[0]["message"]["usage"]["input_tokens"], input);
     assert_eq!(server.post("/v1/messages/count_tokens", &call).ok()["input_tokens"], input);
+}
+
+#[test]
+fn thinking_ends_with_its_budget_and_the_answer_follows() {
+    let endless = [("<think>", 100), ("a", 90), ("<|im_end|>", 60)];
+    let thinking = json!({"thinking": {"type": "enabled", "budget_tokens": 6}});
+    let opened = saying(&endless[1..]);
+    for (server, steering) in [(thinker(), opened), (server(HERMES, ""), saying(&endless))] {
+        let message = server.post(MESSAGES, &chat("Hi", with(steering, thinking.clone()))).ok();
+        assert_eq!(message["content"][0]["thinking"], "aaaaaa", "{message}");
+        assert!(message["content"][1]["text"].as_str().unwrap().starts_with("aa"), "{message}");
+        assert_eq!(message["stop_reason"], "end_turn");
+    }
 }
 
 #[test]
@@ -96,6 +109,7 @@ fn a_refusal_has_anthropics_shape_and_status() {
         ("tools", json!([{"type": "bash_20250124", "name": "bash"}]), "tools[0].type"),
         ("tool_choice", json!({"type": "any"}), "`tool_choice`"),
         ("mcp_servers", json!([{}]), "`mcp_servers`"),
+        ("thinking", json!({"type": "enabled", "budget_tokens": 0}), "thinking"),
         ("temperature", json!(-1), "`temperature`"),
     ] {
         let answer = server.post(MESSAGES, &chat("Hi", json!({name: value, "stream": true})));

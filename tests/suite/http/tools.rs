@@ -57,6 +57,12 @@ fn a_model_opens_a_call_in_its_own_syntax_and_is_then_held_to_the_schema() {
         (r#"<|tool_call|>[{"name": "NAME", "arguments": "#, "<|tool_call|>"),
         (r#"<|tool_call|>[{"name": "NAME", "arguments": "#, "<tool_call>"),
         ("[TOOL_CALLS]NAME[ARGS]", "[TOOL_CALLS]"),
+        ("<tool_call>NAME<arg_key>", "<tool_call>"),
+        ("<|tool_call>call:NAME", "<|tool_call>"),
+        (
+            "<|tool_calls_section_begin|><|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>",
+            "<|tool_calls_section_begin|>",
+        ),
     ] {
         let steering = saying(&[("a", 100), (marker, 80), END]);
         let call = offer(steering, json!({"parallel_tool_calls": false}));
@@ -71,6 +77,34 @@ fn a_model_opens_a_call_in_its_own_syntax_and_is_then_held_to_the_schema() {
     ));
     let call = offer(json!({}), json!({"response_format": {"type": "json_object"}}));
     llama.post(CHAT, &call).assert_refused(422, "`tools`");
+}
+
+#[test]
+fn a_bare_string_ends_at_its_special_token() {
+    let bare = server("<|tool_call>call:NAME", "");
+    let schema = json!({"properties": {"code": {"type": "string"}}, "required": ["code"]});
+    let options = json!({"tools": [tool("run", schema)], "tool_choice": "run"});
+    let steering = saying(&[("<|tool_call>", 100), ("\"", 100), ("<|\"|>", 80)]);
+    let choice = choice(&bare, &offer(steering, options));
+    let arguments = calls(&choice)[0]["function"]["arguments"].as_str().unwrap();
+    let code = arguments.parse::<Value>().unwrap()["code"].take();
+    assert!(code.as_str().unwrap().starts_with("\"\""), "{arguments}");
+}
+
+#[test]
+fn a_reply_in_channels_is_split_and_held_to_its_choice() {
+    let call = "{# <|channel|>analysis<|message|> #} to=functions.NAME\
+        <|channel|>commentary json<|message|>";
+    let server = server(call, "");
+    let steering = saying(&[("a", 100), ("<", 60), END]);
+    let options = json!({"tool_choice": "required", "thinking_token_budget": 5});
+    let called = choice(&server, &offer(steering.clone(), options));
+    assert_calls_once(&called);
+    assert_eq!(called["message"]["reasoning"], "aaaaa");
+    let format = json!({"type": "regex", "value": "b/b"});
+    let options = json!({"response_format": format, "reasoning_effort": "none"});
+    let formatted = choice(&server, &chat("Hi", with(steering, options)));
+    assert_eq!(formatted["message"], json!({"role": "assistant", "content": "b/b"}));
 }
 
 #[test]

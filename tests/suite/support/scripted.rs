@@ -8,7 +8,7 @@ use tokenloom::TokenId;
 use tokenloom::llama::gguf;
 
 /// They follow the bytes. All but the last are special tokens.
-const MARKERS: [&str; 8] = [
+const MARKERS: [&str; 15] = [
     "<|im_start|>",
     "<|im_end|>",
     "<think>",
@@ -16,14 +16,22 @@ const MARKERS: [&str; 8] = [
     "<|tool_call|>",
     "[TOOL_CALLS]",
     "[ARGS]",
+    "<|tool_calls_section_begin|>",
+    "<|tool_call_begin|>",
+    "<|tool_call_argument_begin|>",
+    "<|tool_call_end|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|\"|>",
     "<tool_call>",
 ];
 
 /// Its template shows a call as `call`, in which `NAME` stands for the name. `prompt` ends it.
 pub fn server(call: &str, prompt: &str) -> Server {
     let call = call.replace("NAME", "{{ c.function.name }}");
+    let reasoning = if call.contains("analysis") { "" } else { "</think>" };
     let template = format!(
-        "{{# </think> #}}{{{{ tools | tojson }}}}{{% for m in messages %}}<|im_start|>\
+        "{{# {reasoning} #}}{{{{ tools | tojson }}}}{{% for m in messages %}}<|im_start|>\
          {{{{ m.role }}}}:{{{{ m.reasoning_content }}}}{{{{ m.content }}}}\
          {{% for c in m.tool_calls or [] %}}{call}{{{{ c.function.arguments | tojson }}}}\
          {{% endfor %}}{{% endfor %}}<|im_start|>{prompt}"

@@ -3,18 +3,17 @@
 //! Reasoning and text are free. A marker is the end of a lazy lexeme, which wins over free text as
 //! soon as it matches, so a reply is constrained only once the model has opened a call.
 
+mod arguments;
+mod bare;
+
+use super::ToolChoice;
 use super::layout::Layout;
-use super::syntax::{ARGUMENTS_END, KEY, Syntax, VALUE, VALUE_END, is_text};
-use super::{Tool, ToolChoice};
+use super::syntax::{Channels, Ids, Syntax};
 use crate::decode::GrammarSource;
 use crate::engine::Invalid;
-use crate::engine::schema::close_object;
-use serde_json::{Value, json};
-use std::collections::HashSet;
+use serde_json::Value;
 
-const TERMINALS: &str = "TEXT: /(?s:.*)/\nSPACE: /\\s*/\nGAP: /\\n{1,2}/\n";
-/// What bare text is not held to.
-const TEXT_KEYWORDS: [&str; 5] = ["pattern", "format", "minLength", "maxLength", "const"];
+const TERMINALS: &str = "TEXT: /(?s:.*)/\nSPACE: /\\s*/\nGAP: /\\n{1,2}/\nCOUNT: /[0-9]{1,6}/\n";
 
 /// How far the schemas of tools that are not strict are enforced.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,7 +30,10 @@ impl Layout {
         answer: Option<GrammarSource>,
         schemas: Schemas,
     ) -> Result<Option<GrammarSource>, Invalid> {
-        if self.syntax.is_none() && (self.thinking.is_none() || answer.is_none()) {
+        let frames_answer =
+            answer.is_some() && (self.thinking.is_some() || self.channels.is_some());
+        let limits_reasoning = self.thinking.is_some() && self.budget.is_some();
+        if self.syntax.is_none() && !frames_answer && !limits_reasoning {
             return Ok(answer);
         }
         let mut lark = Lark { layout: self, schemas, rules: Vec::new(), parts: Vec::new() };
@@ -51,111 +53,93 @@ struct Lark<'a> {
 
 impl Lark<'_> {
     fn reply(&mut self, answer: Option<GrammarSource>) -> Result<String, Invalid> {
-        let Layout { thinking, is_thinking, syntax, anchored, tools, .. } = self.layout;
-        let is_free = answer.is_none() && !tools.must_call();
-        let mut bodies = Vec::new();
-        if let Some(syntax) = syntax {
-            let markers = syntax.markers().map(|marker| match is_free {
-                true => self.through(if *anchored { "SPACE" } else { "TEXT" }, marker),
-                false => self.literal(marker),
-            });
-            let markers = Vec::from_iter(markers).join(" | ");
-            bodies.push(format!("({markers}) {}", self.calls(syntax)?));
+        let Layout { thinking, is_thinking, channels, syntax, tools, .. } = self.layout;
+        let is_free = answer.is_none() && !tools.must_call() && channels.is_none();
+        let is_ambiguous = channels.is_none() && syntax.is_some_and(|syntax| syntax.anchored);
+        if is_ambiguous && answer.is_some() && !tools.must_call() {
+            let cause = "this model's calls look like JSON, so `tools` rules out a format";
+            return Err(Invalid::Tools(cause.into()));
         }
+        let mut bodies = syntax.map_or(Ok(Vec::new()), |syntax| self.calls(syntax, is_free))?;
+        let mut asides = String::new();
         if !tools.must_call() {
-            if answer.is_some() && syntax.is_some_and(|syntax| syntax.anchored) {
-                let cause = "this model's calls look like JSON, so `tools` rules out a format";
-                return Err(Invalid::Tools(cause.into()));
-            }
-            bodies.push(answer.map_or("TEXT".into(), |answer| self.part(answer)));
-        }
-
-        let body = bodies.join(" | ");
-        let Some(thinking) = thinking else { return Ok(body) };
-        let (open, gap) = match is_free {
-            true => (self.through("SPACE", thinking.open), ""),
-            false => (self.literal(thinking.open), "GAP?"),
-        };
-        let rest = format!("{} {gap}", self.through("TEXT", thinking.close));
-        Ok(if *is_thinking {
-            format!("{rest} ({body})")
-        } else {
-            format!("({open} {rest})? ({body})")
-        })
-    }
-
-    fn calls(&mut self, syntax: &Syntax) -> Result<String, Invalid> {
-        let tools = &self.layout.tools;
-        let mut each = Vec::new();
-        for tool in tools.callable() {
-            let arguments = if syntax.tagged { self.tagged(tool)? } else { self.object(tool) };
-            let name = self.literal(&[&tool.name, syntax.after_name].concat());
-            each.push(format!("{name} {arguments}"));
-        }
-        let call = self.rule("", &each.join(" | "));
-        let is_single = tools.single || matches!(tools.choice, ToolChoice::Named(_));
-        let between = syntax.between.filter(|_| !is_single);
-        let more =
-            between.map_or(String::new(), |text| format!("({} {call})*", self.literal(text)));
-        Ok(format!(
-            "{} {call} {more} {}",
-            self.literal(syntax.before_name),
-            self.literal(syntax.end)
-        ))
-    }
-
-    fn object(&mut self, tool: &Tool) -> String {
-        let mut schema = tool.parameters.clone();
-        schema.insert("type".into(), "object".into());
-        if tool.parameters.is_empty() {
-            schema.insert("properties".into(), json!({}));
-        }
-        close_object(&mut schema);
-        self.json(tool, schema.into(), json!({"type": "object"}))
-    }
-
-    fn tagged(&mut self, tool: &Tool) -> Result<String, Invalid> {
-        let listed = |keyword| tool.parameters.get(keyword).unwrap_or(&Value::Null);
-        let required = listed("required").as_array().into_iter().flatten();
-        let required: HashSet<_> = required.filter_map(Value::as_str).collect();
-        let (mut arguments, end) = (String::new(), quote(VALUE_END));
-        for (key, schema) in listed("properties").as_object().into_iter().flatten() {
-            // A reference would point outside of this one argument's schema.
-            let refers = schema.to_string().contains("\"$ref\"");
-            let is_loose = is_text(schema) && TEXT_KEYWORDS.iter().any(|k| !schema[k].is_null());
-            if tool.strict && (refers || is_loose) {
-                let cause = format!("this model's syntax cannot hold `{key}` to a `strict` schema");
-                return Err(Invalid::Tools(cause));
-            }
-            let words = schema["enum"].as_array().into_iter().flatten().filter_map(Value::as_str);
-            let words = Vec::from_iter(words.map(|word| quote(&[word, VALUE_END].concat())));
-            let value = if !is_text(schema) {
-                let schema = if refers { json!({}) } else { schema.clone() };
-                format!("{} {end}", self.json(tool, schema, json!({})))
-            } else if words.is_empty() {
-                self.through("TEXT", VALUE_END)
-            } else {
-                format!("({})", words.join(" | "))
+            let answer = answer.map(|answer| self.part(answer));
+            let header = match channels {
+                Some(channels) if answer.is_some() => self.header(channels, channels.answer),
+                Some(channels) => {
+                    let names = [channels.answer, channels.aside];
+                    let header = names.map(|name| self.header(channels, name)).join(" | ");
+                    asides = format!("(({header}) {})*", self.through("TEXT", channels.next));
+                    format!("({header})")
+                }
+                None => String::new(),
             };
-            let times = if required.contains(key.as_str()) { "" } else { "?" };
-            arguments += &format!("({} {value}){times} ", quote(&[KEY, key, VALUE].concat()));
+            bodies.push(format!("{header} {}", answer.as_deref().unwrap_or("TEXT")));
         }
-        Ok(arguments + &quote(ARGUMENTS_END))
+
+        let body = format!("{asides} ({})", bodies.join(" | "));
+        let Some(thinking) = thinking else { return Ok(body) };
+        let open = match is_free {
+            true => self.through("SPACE", thinking.open),
+            false => self.literal(thinking.open),
+        };
+        let gap = if is_free || channels.is_some() { "" } else { "GAP?" };
+        let rest = format!("{} {gap}", self.reasoning(thinking.close));
+        Ok(if *is_thinking { format!("{rest} {body}") } else { format!("({open} {rest})? {body}") })
     }
 
-    fn json(&mut self, tool: &Tool, schema: Value, loose: Value) -> String {
-        self.part(match (tool.strict, self.schemas) {
-            (true, _) => GrammarSource::JsonSchema(schema),
-            (false, Schemas::Enforced) => GrammarSource::LenientJsonSchema(schema),
-            (false, Schemas::Skipped) => GrammarSource::JsonSchema(loose),
-        })
+    /// Text up to and with `close`, which is forced once the budget is spent.
+    fn reasoning(&mut self, close: &str) -> String {
+        let Some(budget) = self.layout.budget else { return self.through("TEXT", close) };
+        let spelled = format!("TEXT {}", quote(close));
+        let closed = self.rule(&format!("[lazy, max_tokens={budget}]"), &spelled);
+        let open = self.rule(&format!("[max_tokens={budget}]"), "TEXT");
+        // At the limit, llguidance ends the lexeme that was named first.
+        format!("({open} {} | {closed})", self.literal(close))
     }
 
-    /// The terminal `lead`, up to and with the first `marker`, be it a special token or spelled.
+    fn header(&self, channels: &Channels, name: &str) -> String {
+        self.literal(&[channels.open, name, channels.body].concat())
+    }
+
+    /// One expression for each form of the syntax. If the reply `is_free`, text may lead up to it.
+    fn calls(&mut self, syntax: &'static Syntax, is_free: bool) -> Result<Vec<String>, Invalid> {
+        let Layout { anchored, tools, .. } = self.layout;
+        let mut callable = Vec::new();
+        for tool in tools.callable() {
+            let arguments = self.arguments(tool, &syntax.arguments)?;
+            callable.push((&tool.name, self.rule("", &arguments)));
+        }
+        let is_single = tools.single || matches!(tools.choice, ToolChoice::Named(_));
+        let calls = |form: &Syntax| {
+            let marker = match is_free {
+                true => self.through(if *anchored { "SPACE" } else { "TEXT" }, form.marker),
+                false => self.literal(form.marker),
+            };
+            let each = callable.iter().map(|(name, arguments)| match form.ids {
+                Ids::Counted => {
+                    let [name, after] =
+                        [&format!("{name}:"), form.after_name].map(|t| self.literal(t));
+                    format!("{name} COUNT {after} {arguments}")
+                }
+                _ => format!("{} {arguments}", self.literal(&[name, form.after_name].concat())),
+            });
+            let each = Vec::from_iter(each).join(" | ");
+            let call = self.rule("", &each);
+            let between = form.between.filter(|_| !is_single);
+            let more = between.map(|text| format!("({} {call})*", self.literal(text)));
+            let [before, end] = [form.before_name, form.end].map(|text| self.literal(text));
+            format!("{marker} {before} {call} {} {end}", more.unwrap_or_default())
+        };
+        Ok(syntax.forms().map(calls).collect())
+    }
+
+    /// The terminal `lead`, up to and with the first `marker`, be it spelled or in special tokens.
     fn through(&mut self, lead: &str, marker: &str) -> String {
         let spelled = self.rule("[lazy]", &format!("{lead} {}", quote(marker)));
-        match self.layout.specials.iter().find(|(_, spelling)| spelling == marker) {
-            Some((id, _)) => format!("({spelled} | {lead} <[{id}]>)"),
+        // No text holds a special token, so `lead` ends there, and takes what comes before it.
+        match self.layout.specials.iter().filter_map(|(_, text)| marker.find(text)).min() {
+            Some(start) => format!("({spelled} | {lead} {})", self.literal(&marker[start..])),
             None => spelled,
         }
     }
@@ -183,3 +167,6 @@ impl Lark<'_> {
 fn quote(text: &str) -> String {
     Value::from(text).to_string()
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,10 +1,12 @@
 //! Splits a reply into reasoning, text and calls as it grows, however tokens cut it.
 
+mod arguments;
+
 use super::layout::Layout;
 use super::request::MAX_NAME_BYTES;
-use super::syntax::{ARGUMENTS_END, KEY, Syntax, VALUE, VALUE_END, is_text};
+use super::syntax::{Ids, Syntax};
 use crate::backend::Token;
-use serde_json::Value;
+use arguments::Reader;
 use std::mem::take;
 
 /// From a marker to the first arguments.
@@ -55,22 +57,18 @@ pub struct ReplyParser {
 }
 
 enum State {
-    /// Before the answer.
+    /// Before the answer, or between messages.
     Start,
+    /// Until this marker.
     Reasoning(&'static str),
+    /// In a message's header, which ends with this.
+    Header(&'static str),
     Answer,
-    /// After this marker, or between calls.
-    Name(&'static str),
-    Json(Nesting),
-    /// Between tagged arguments.
-    Tags {
-        first: bool,
-    },
-    Key(String),
-    Value {
-        is_text: bool,
-    },
-    AfterCall,
+    /// After the marker of this form, or between calls.
+    Name(&'static Syntax),
+    /// With the tool's place among those that are offered.
+    Arguments(&'static Syntax, usize, Reader),
+    AfterCall(&'static Syntax),
 }
 
 impl ReplyParser {
@@ -118,12 +116,11 @@ impl ReplyParser {
 
     /// Whether the reply so far ends with a call that is complete.
     pub fn has_called(&self) -> bool {
-        matches!(self.state, State::AfterCall)
+        matches!(self.state, State::AfterCall(_))
     }
 
     /// Takes from `rest` what belongs to this state. Returns the next, unless it needs more text.
     fn read(&mut self, rest: &mut &str, last: bool) -> Option<State> {
-        let syntax = self.layout.syntax;
         match &mut self.state {
             State::Start => self.start(rest, last),
             State::Reasoning(close) => {
@@ -131,122 +128,114 @@ impl ReplyParser {
                 self.say(text);
                 closed.map(|_| self.enter(Section::Answer, State::Start))
             }
-            State::Answer => {
-                let syntax = syntax.filter(|_| !self.layout.anchored);
-                let (text, marker) =
-                    until(rest, syntax.into_iter().flat_map(Syntax::markers), last);
-                self.say(text);
-                if syntax.is_none() || last && marker.is_none() {
-                    let space = self.space.replace(String::new());
-                    self.emit(&space.unwrap_or_default());
-                }
-                marker.map(State::Name)
+            State::Header(end) => {
+                until(rest, [*end], last).1?;
+                self.space.get_or_insert_default();
+                Some(State::Answer)
             }
-            &mut State::Name(marker) => self.name(syntax?, marker, rest, last),
-            State::Json(nesting) => {
-                let end = rest.bytes().position(|byte| nesting.ends_with(byte));
-                let text;
-                (text, *rest) = rest.split_at(end.map_or(rest.len(), |end| end + 1));
-                self.emit(text);
-                end.map(|_| State::AfterCall)
+            State::Answer => self.answer(rest, last),
+            &mut State::Name(form) => self.name(form, rest, last),
+            State::Arguments(form, tool, reader) => {
+                let (form, tool, mut json) =
+                    (*form, &self.layout.tools.offered[*tool], String::new());
+                let end = reader.read(&form.arguments, tool, rest, &mut json);
+                self.emit(&json);
+                end.and(Some(State::AfterCall(form)))
             }
-            &mut State::Tags { first } => {
-                if eat(rest, KEY) {
-                    self.emit(if first { "" } else { ", " });
-                    return Some(State::Key(String::new()));
-                }
-                eat(rest, ARGUMENTS_END).then_some(())?;
-                self.emit("}");
-                Some(State::AfterCall)
+            State::AfterCall(form) => {
+                until(rest, form.between, last).1.and(Some(State::Name(form)))
             }
-            State::Key(key) => {
-                let (text, found) = until(rest, [VALUE], false);
-                *key += text;
-                let key = found.map(|_| take(key))?;
-                let is_text = self.schema(&key).is_none_or(is_text);
-                self.emit(&format!("{}: {}", Value::from(key), if is_text { "\"" } else { "" }));
-                Some(State::Value { is_text })
-            }
-            &mut State::Value { is_text } => {
-                let (text, found) = until(rest, [VALUE_END], false);
-                let quoted = Value::from(text).to_string();
-                self.emit(if is_text {
-                    &quoted[1..quoted.len() - usize::from(found.is_none())]
-                } else {
-                    text
-                });
-                found.and(Some(State::Tags { first: false }))
-            }
-            State::AfterCall => until(rest, syntax?.between, last).1.map(State::Name),
         }
     }
 
     fn start(&mut self, rest: &mut &str, last: bool) -> Option<State> {
-        let Layout { thinking, syntax, .. } = self.layout;
-        if thinking.is_none() && syntax.is_none() && self.space.is_some() {
+        let Layout { thinking, channels, syntax, .. } = self.layout;
+        if thinking.is_none() && channels.is_none() && syntax.is_none() && self.space.is_some() {
             return Some(State::Answer);
         }
-        let open = thinking.map(|thinking| thinking.open);
-        let markers = syntax.into_iter().flat_map(Syntax::markers);
         let space;
         (space, *rest) = rest.split_at(rest.len() - rest.trim_start().len());
         self.say(space);
+        let open = thinking.map(|thinking| thinking.open);
         if open.is_some_and(|open| eat(rest, open)) {
-            self.begin_reasoning()
-        } else if let Some(marker) = markers.clone().find(|marker| eat(rest, marker)) {
-            Some(State::Name(marker))
-        } else {
-            let may_open = rest.is_empty() || markers.chain(open).any(|m| m.starts_with(*rest));
-            (last || !may_open).then_some(State::Answer)
+            return self.begin_reasoning();
         }
+        let marker = |form: &Syntax| form.marker.trim_start();
+        if let Some(form) = self.layout.forms().find(|form| eat(rest, marker(form))) {
+            return Some(State::Name(form));
+        }
+        let header = channels.map(|channels| channels.open);
+        let mut markers = self.layout.forms().map(marker).chain(open).chain(header);
+        if !last && (rest.is_empty() || markers.any(|marker| marker.starts_with(*rest))) {
+            return None;
+        }
+        self.layout.thinking = None;
+        let channels = channels.filter(|channels| eat(rest, channels.open));
+        Some(channels.map_or(State::Answer, |channels| State::Header(channels.body)))
     }
 
+    /// Only a reply in channels may reason again, until it has some text.
     fn begin_reasoning(&mut self) -> Option<State> {
-        let thinking = self.layout.thinking.take()?;
-        Some(self.enter(Section::Reasoning, State::Reasoning(thinking.close)))
+        let close = self.layout.thinking?.close;
+        self.layout.thinking.take_if(|thinking| thinking.channels.is_none());
+        Some(self.enter(Section::Reasoning, State::Reasoning(close)))
+    }
+
+    fn answer(&mut self, rest: &mut &str, last: bool) -> Option<State> {
+        let Layout { anchored, channels, .. } = self.layout;
+        let mut forms = self.layout.forms().filter(move |_| !anchored);
+        let markers = forms.clone().map(|form| form.marker).chain(channels.map(|it| it.next));
+        let (text, marker) = until(rest, markers.clone(), last);
+        self.say(text);
+        if markers.count() == 0 || last && marker.is_none() {
+            let space = self.space.replace(String::new());
+            self.emit(&space.unwrap_or_default());
+        }
+        let marker = marker?;
+        Some(forms.find(|form| form.marker == marker).map(State::Name).unwrap_or_else(|| {
+            self.say("\n\n");
+            State::Start
+        }))
     }
 
     /// What follows a marker is text after all, unless it names a tool.
-    fn name(
-        &mut self,
-        syntax: &Syntax,
-        marker: &str,
-        rest: &mut &str,
-        last: bool,
-    ) -> Option<State> {
+    fn name(&mut self, form: &'static Syntax, rest: &mut &str, last: bool) -> Option<State> {
         let window = &rest[..rest.floor_char_boundary(MAX_HEAD_BYTES)];
-        let head = window.split_once(syntax.after_name).map(|(head, _)| head);
-        if head.is_none() && !last && window.len() == rest.len() {
+        let end = match form.after_name {
+            "" => window.find(&form.arguments.start()[..1]),
+            after => window.find(after),
+        };
+        if end.is_none() && !last && window.len() == rest.len() {
             return None;
         }
-        let lead = if self.calls == 0 { syntax.before_name.trim_start() } else { "" };
-        let name = head.and_then(|head| head.trim_start().strip_prefix(lead));
-        let is_tool = |name: &&str| self.layout.tools.callable().any(|tool| tool.name == *name);
-        let Some((head, name)) = head.zip(name.filter(is_tool)) else {
+        let Some((end, tool)) = end.and_then(|end| Some((end, self.tool(form, &window[..end])?)))
+        else {
             if self.calls > 0 {
-                return Some(State::AfterCall);
+                return Some(State::AfterCall(form));
             }
-            self.say(marker);
+            self.say(form.marker.trim_start());
             return Some(State::Answer);
         };
-        *rest = &rest[head.len() + syntax.after_name.len()..];
+        *rest = &rest[end + form.after_name.len()..];
 
         let id = format!("call_{:024x}", rand::random::<u128>() >> 32);
-        self.section = Section::Call { index: self.calls, id, name: name.to_owned() };
+        let name = self.layout.tools.offered[tool].name.clone();
+        self.section = Section::Call { index: self.calls, id, name };
         self.calls += 1;
-        let (text, state) = match syntax.tagged {
-            true => ("{", State::Tags { first: true }),
-            false => ("", State::Json(Nesting::default())),
-        };
-        self.parts.push(Part { section: self.section.clone(), text: text.into() });
-        Some(state)
+        self.parts.push(Part { section: self.section.clone(), text: String::new() });
+        Some(State::Arguments(form, tool, Reader::default()))
     }
 
-    /// That of an argument of the call that is being read.
-    fn schema(&self, key: &str) -> Option<&Value> {
-        let Section::Call { name, .. } = &self.section else { return None };
-        let tool = self.layout.tools.callable().find(|tool| tool.name == *name)?;
-        tool.parameters.get("properties")?.get(key)
+    /// The place of the tool that `head` names, if it may be called.
+    fn tool(&self, form: &Syntax, head: &str) -> Option<usize> {
+        let lead = if self.calls == 0 { form.before_name.trim_start() } else { "" };
+        let mut name = head.trim_start().strip_prefix(lead)?;
+        if form.ids == Ids::Counted {
+            (name, _) = name.rsplit_once(':')?;
+        }
+        let tools = &self.layout.tools;
+        tools.callable().find(|tool| tool.name == name)?;
+        tools.offered.iter().position(|tool| tool.name == name)
     }
 
     fn enter(&mut self, section: Section, state: State) -> State {
@@ -294,31 +283,6 @@ fn until<'a>(
     }
     *rest = "";
     (text, None)
-}
-
-/// How deep a JSON object's text has got.
-#[derive(Default)]
-struct Nesting {
-    depth: usize,
-    in_string: bool,
-    escaped: bool,
-}
-
-impl Nesting {
-    fn ends_with(&mut self, byte: u8) -> bool {
-        match byte {
-            _ if self.escaped => self.escaped = false,
-            b'\\' => self.escaped = true,
-            b'"' => self.in_string = !self.in_string,
-            b'{' if !self.in_string => self.depth += 1,
-            b'}' if !self.in_string => {
-                self.depth = self.depth.saturating_sub(1);
-                return self.depth == 0;
-            }
-            _ => {}
-        }
-        false
-    }
 }
 
 #[cfg(test)]

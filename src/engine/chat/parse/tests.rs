@@ -1,20 +1,7 @@
 use super::*;
-use crate::engine::chat::syntax::{HERMES, SYNTAXES, THINKING};
-use crate::engine::{Tool, Tools};
-use serde_json::json;
-
-fn layout(syntax: &'static Syntax) -> Layout {
-    let properties = json!({"s": {"type": "string"}, "n": {"type": "array"}});
-    let parameters = [("properties".into(), properties)].into_iter().collect();
-    let tool = Tool { name: "f".into(), description: String::new(), parameters, strict: false };
-    Layout {
-        thinking: Some(&THINKING[0]),
-        syntax: Some(syntax),
-        anchored: syntax.anchored,
-        tools: Tools { offered: vec![tool], ..Tools::default() },
-        ..Layout::default()
-    }
-}
+use crate::engine::Call;
+use crate::engine::chat::syntax::{HERMES, SYNTAXES};
+use crate::engine::chat::tests::{ARGUMENTS, EXAMPLES, layout, syntax, thinking};
 
 /// Checks every cut in two, and a token for each character.
 #[track_caller]
@@ -40,25 +27,67 @@ fn assert_parses(layout: &Layout, reply: &str, expected: &[(&str, &str)]) {
 }
 
 #[test]
-fn reasoning_prose_and_calls_come_apart_in_every_syntax() {
-    let json = r#"{"s": "}\"é\\\n</tool_call>", "n": [{}, 1]}"#;
-    let tagged = "<parameter=s>\n}\"é\\\n</tool_call>\n</parameter>\n\
-        <parameter=n>\n[{}, 1]\n</parameter>\n</function>";
+fn every_example_gives_its_calls() {
+    for example in EXAMPLES {
+        let (syntax, calls) = (syntax(example), [("get", ARGUMENTS), ("now", "{}")]);
+        assert_parses(
+            &layout(syntax),
+            example,
+            &calls[..1 + usize::from(syntax.between.is_some())],
+        );
+    }
+}
+
+#[test]
+fn reasoning_prose_and_awkward_arguments_come_apart_in_every_syntax() {
+    let json = r#"{"n": [{"a:b": null, "c": ["]"]}, -1.5], "s": "}\"é\\\n</tool_call>,"}"#;
+    let call = [Call::new(String::new(), "get".into(), json.into())];
     for syntax in &SYNTAXES {
-        let (full, empty) = if syntax.tagged { (tagged, "</function>") } else { (json, "{}") };
-        let mut expected = vec![("reasoning", "Is <tool_call> it?\n\nYes.")];
-        let mut reply = "\n<think>\nIs <tool_call> it?\n\nYes.\n</think>\n\n".to_owned();
+        let (layout, thought) = (layout(syntax), "Is <tool_call> it?\n\nYes.");
+        let thinking = layout.thinking.unwrap();
+        let mut expected = vec![("reasoning", thought)];
+        let mut reply = format!("\n{}\n{thought}\n{}\n\n", thinking.open, thinking.close);
         if !syntax.anchored {
             reply += "A <tool 🦀.\n";
             expected.push(("answer", "A <tool 🦀."));
         }
-        reply.extend([&syntax.head("f"), full]);
-        expected.push(("f", json));
-        if let Some(between) = syntax.between {
-            reply.extend([between, "f", syntax.after_name, empty]);
-            expected.push(("f", "{}"));
-        }
-        assert_parses(&layout(syntax), &(reply + syntax.end), &expected);
+        expected.push(("get", json));
+        assert_parses(&layout, &(reply + &syntax.write(&call, 12)), &expected);
+    }
+}
+
+#[test]
+fn a_thought_channel_is_reasoning() {
+    let layout =
+        Layout { thinking: Some(thinking("<|channel>")), ..layout(syntax("<|tool_call>")) };
+    let reply = "<|channel>thought\nHm.\n<channel|>Hi<|tool_call>call:get{n:None}<tool_call|>";
+    assert_parses(
+        &layout,
+        reply,
+        &[("reasoning", "Hm."), ("answer", "Hi"), ("get", r#"{"n": null}"#)],
+    );
+}
+
+#[test]
+fn headers_of_messages_are_no_text() {
+    let with_tools = layout(syntax(" to=functions."));
+    let without = Layout { syntax: None, ..with_tools.clone() };
+    let reply = |messages: &[(&str, &str)]| {
+        let each =
+            messages.iter().map(|(header, text)| format!("<|channel|>{header}<|message|>{text}"));
+        Vec::from_iter(each).join("<|end|><|start|>assistant")
+    };
+    let call = ("commentary to=functions.now <|constrain|>json", "{}");
+    assert_parses(
+        &with_tools,
+        &reply(&[("analysis", "Hm"), ("commentary", "Wait"), call]),
+        &[("reasoning", "Hm"), ("answer", "Wait"), ("now", "{}")],
+    );
+    for layout in [&with_tools, &without] {
+        let twice = [("analysis", "a"), ("analysis", "b"), ("commentary", "c"), ("final", "d ")];
+        assert_parses(layout, &reply(&twice), &[("reasoning", "ab"), ("answer", "c\n\nd ")]);
+        assert_parses(layout, &reply(&[("final <|constrain|>json", "{}")]), &[("answer", "{}")]);
+        assert_parses(layout, "<|channel|>fin", &[]);
     }
 }
 
@@ -75,7 +104,7 @@ fn what_is_no_call_is_text() {
     ] {
         assert_parses(&layout(&HERMES), reply, &[("answer", reply)]);
     }
-    let quoted = format!("[{}{{}}]", HERMES.head("f"));
+    let quoted = format!("[{}{{}}]", HERMES.head("get"));
     assert_parses(&Layout { anchored: true, ..layout(&HERMES) }, &quoted, &[("answer", &quoted)]);
     let reply = " <think>a</think> ";
     assert_parses(&Layout::default(), reply, &[("answer", reply)]);
@@ -91,5 +120,5 @@ fn the_prompt_may_open_the_reasoning_and_a_limit_may_cut_anything() {
     );
     assert_parses(&thinking, "\n</think>\nb", &[("answer", "b")]);
     assert_parses(&thinking, "a </thi", &[("reasoning", "a </thi")]);
-    assert_parses(&layout(&HERMES), &(HERMES.head("f") + "{\"s"), &[("f", "{\"s")]);
+    assert_parses(&layout(&HERMES), &(HERMES.head("get") + "{\"s"), &[("get", "{\"s")]);
 }

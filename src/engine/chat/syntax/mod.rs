@@ -1,4 +1,8 @@
-//! How models spell their reasoning and their calls.
+//! How models spell their reasoning and their calls. Prompts, grammars and parsers all read this.
+
+mod table;
+
+pub use table::{HERMES, SYNTAXES, THINKING};
 
 use super::Call;
 use crate::engine::template::dumps;
@@ -9,110 +13,166 @@ use serde_json::Value;
 pub struct Thinking {
     pub open: &'static str,
     pub close: &'static str,
+    /// Present if reasoning is one of several messages that make up a reply.
+    pub channels: Option<Channels>,
 }
 
-pub const THINKING: [Thinking; 3] = [
-    Thinking { open: "<think>", close: "</think>" },
-    Thinking { open: "[THINK]", close: "[/THINK]" },
-    Thinking { open: "<seed:think>", close: "</seed:think>" },
-];
+/// Text comes in messages `open CHANNEL body TEXT`, with `next` before any that follows.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Channels {
+    pub open: &'static str,
+    pub body: &'static str,
+    pub next: &'static str,
+    /// The channel of the answer.
+    pub answer: &'static str,
+    /// That of what is said before a call.
+    pub aside: &'static str,
+}
 
 /// Calls are `marker before_name NAME after_name ARGUMENTS (between NAME after_name ARGUMENTS)* end`.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Syntax {
     /// Tells calls from text.
     pub marker: &'static str,
-    /// What models also write for the marker.
-    pub alias: Option<&'static str>,
-    /// Whether the marker counts only at the start of the answer, since text may well hold it.
+    /// Whether the marker counts only at the start of a message, since text may well hold it.
     pub anchored: bool,
     pub before_name: &'static str,
     pub after_name: &'static str,
-    /// Whether each argument is in [tags](KEY), with strings bare. If not, they are a JSON object.
-    pub tagged: bool,
+    pub arguments: Arguments,
     /// `None` if a reply has one call at most.
     pub between: Option<&'static str>,
     pub end: &'static str,
+    /// What models also write. It differs only in what comes before the arguments.
+    pub also: Option<&'static Syntax>,
+    pub ids: Ids,
+    /// Whether templates have a place for text before calls. If not, it goes back as reasoning.
+    pub keeps_text: bool,
 }
 
-/// Tagged arguments are `(KEY name VALUE value VALUE_END)* ARGUMENTS_END`.
-pub const KEY: &str = "<parameter=";
-pub const VALUE: &str = ">\n";
-pub const VALUE_END: &str = "\n</parameter>\n";
-pub const ARGUMENTS_END: &str = "</function>";
+#[derive(Debug, PartialEq, Eq)]
+pub enum Arguments {
+    Json,
+    Tagged(Tags),
+    /// JSON without spaces, whose keys are bare and sorted, and whose strings are raw.
+    Bare {
+        quote: &'static str,
+    },
+}
 
-/// Also that of Qwen, SmolLM3 and Granite 4, and the one taught to a model that has none.
-pub const HERMES: Syntax = Syntax {
-    marker: "<tool_call>",
-    alias: None,
-    anchored: false,
-    before_name: "\n{\"name\": \"",
-    after_name: "\", \"arguments\": ",
-    tagged: false,
-    between: Some("}\n</tool_call>\n<tool_call>\n{\"name\": \""),
-    end: "}\n</tool_call>",
-};
+/// Arguments are `(key NAME (before_text TEXT | before_json JSON) after_value)* end`.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Tags {
+    pub key: &'static str,
+    pub before_text: &'static str,
+    /// Where this is the same, only the schema tells text from JSON.
+    pub before_json: &'static str,
+    pub after_value: &'static str,
+    pub end: &'static str,
+}
 
-const GRANITE: Syntax = Syntax {
-    marker: "<|tool_call|>",
-    alias: Some("<tool_call>"),
-    before_name: "[{\"name\": \"",
-    between: Some("}, {\"name\": \""),
-    end: "}]",
-    ..HERMES
-};
-
-pub const MISTRAL_NEMO: Syntax = Syntax { marker: "[TOOL_CALLS]", alias: None, ..GRANITE };
-
-const MISTRAL: Syntax = Syntax {
-    before_name: "",
-    after_name: "[ARGS]",
-    between: Some("[TOOL_CALLS]"),
-    end: "",
-    ..MISTRAL_NEMO
-};
-
-const QWEN_CODER: Syntax = Syntax {
-    before_name: "\n<function=",
-    after_name: ">\n",
-    tagged: true,
-    between: Some("\n</tool_call>\n<tool_call>\n<function="),
-    end: "\n</tool_call>",
-    ..HERMES
-};
-
-const LLAMA: Syntax = Syntax {
-    marker: "{\"",
-    anchored: true,
-    before_name: "name\": \"",
-    after_name: "\", \"parameters\": ",
-    between: None,
-    end: "}",
-    ..HERMES
-};
-
-pub const SYNTAXES: [Syntax; 6] = [HERMES, GRANITE, MISTRAL_NEMO, MISTRAL, QWEN_CODER, LLAMA];
+/// What templates want the ids of earlier calls to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ids {
+    Any,
+    /// Nine letters or digits.
+    Nine,
+    /// `functions.NAME:N`, where `N` counts a conversation's calls. A name is followed by `:N` too.
+    Counted,
+}
 
 impl Syntax {
-    pub fn markers(&self) -> impl Iterator<Item = &'static str> + Clone {
-        [self.marker].into_iter().chain(self.alias)
+    /// This, and what models also write.
+    pub fn forms(&'static self) -> impl Iterator<Item = &'static Syntax> + Clone {
+        std::iter::successors(Some(self), |form| form.also)
     }
 
-    /// A first call, up to its arguments.
+    /// Every fixed text of a call.
+    pub fn texts(&self) -> impl Iterator<Item = &'static str> {
+        let inner = match self.arguments {
+            Arguments::Json => vec![],
+            Arguments::Tagged(Tags { key, before_text, before_json, after_value, end }) => {
+                vec![key, before_text, before_json, after_value, end]
+            }
+            Arguments::Bare { quote } => vec![quote],
+        };
+        [self.marker, self.before_name, self.after_name, self.end].into_iter().chain(inner)
+    }
+
+    /// A conversation's first call, up to its arguments.
     pub fn head(&self, name: &str) -> String {
-        [self.marker, self.before_name, name, self.after_name].concat()
+        [self.marker, self.before_name, &self.name(name, 0)].concat()
     }
 
-    /// Earlier calls as the model wrote them, for a template that leaves them out. No such
-    /// template has tagged arguments.
-    pub fn write(&self, calls: &[Call]) -> String {
-        let call = |call: &Call| [&call.name, self.after_name, &dumps(&call.arguments)].concat();
-        let calls = Vec::from_iter(calls.iter().map(call)).join(self.between.unwrap_or_default());
+    /// Calls as the model would write them, after so many `earlier` ones.
+    pub fn write(&self, calls: &[Call], earlier: usize) -> String {
+        let calls = calls.iter().zip(earlier..).map(|(call, number)| {
+            self.name(&call.name, number) + &self.arguments.write(&call.arguments)
+        });
+        let calls = Vec::from_iter(calls).join(self.between.unwrap_or_default());
         [self.marker, self.before_name, &calls, self.end].concat()
+    }
+
+    fn name(&self, name: &str, number: usize) -> String {
+        match self.ids {
+            Ids::Counted => format!("{name}:{number}{}", self.after_name),
+            Ids::Any | Ids::Nine => [name, self.after_name].concat(),
+        }
     }
 }
 
-/// Whether a tagged argument with this schema is written bare.
+impl Arguments {
+    /// What they begin with, unless there are none.
+    pub fn start(&self) -> &'static str {
+        match self {
+            Arguments::Json | Arguments::Bare { .. } => "{",
+            Arguments::Tagged(tags) => tags.key,
+        }
+    }
+
+    pub fn write(&self, value: &Value) -> String {
+        match (self, value) {
+            (Arguments::Tagged(tags), _) => {
+                let tagged = value.as_object().into_iter().flatten().map(|(key, value)| {
+                    let value = match value {
+                        Value::String(text) => [tags.before_text, text].concat(),
+                        _ => [tags.before_json, &dumps(value)].concat(),
+                    };
+                    [tags.key, key, &value, tags.after_value].concat()
+                });
+                String::from_iter(tagged) + tags.end
+            }
+            (Arguments::Bare { quote }, Value::String(text)) => [quote, &**text, quote].concat(),
+            (Arguments::Bare { .. }, Value::Array(items)) => {
+                format!("[{}]", Vec::from_iter(items.iter().map(|item| self.write(item))).join(","))
+            }
+            (Arguments::Bare { .. }, Value::Object(_)) => {
+                let fields = sorted(value).map(|(key, item)| format!("{key}:{}", self.write(item)));
+                format!("{{{}}}", Vec::from_iter(fields).join(","))
+            }
+            _ => dumps(value),
+        }
+    }
+}
+
+impl Ids {
+    /// The id for a call that has so many `earlier` ones.
+    pub fn of(self, call: &Call, earlier: usize) -> String {
+        match self {
+            Ids::Any => call.id.clone(),
+            Ids::Nine => blake3::hash(call.id.as_bytes()).to_hex()[..9].to_owned(),
+            Ids::Counted => format!("functions.{}:{earlier}", call.name),
+        }
+    }
+}
+
+/// An object's fields, in the order of Jinja's `dictsort`.
+pub fn sorted(object: &Value) -> impl DoubleEndedIterator<Item = (&String, &Value)> {
+    let mut fields = Vec::from_iter(object.as_object().into_iter().flatten());
+    fields.sort_by_cached_key(|(key, _)| key.to_lowercase());
+    fields.into_iter()
+}
+
+/// Whether a tagged argument with this schema is written as text.
 pub fn is_text(schema: &Value) -> bool {
     let among = |keyword| schema[keyword].as_array().into_iter().flatten();
     schema["type"] == "string"

@@ -7,6 +7,7 @@ use crate::router::failure::Failure;
 use crate::router::openai::tools;
 use serde::Deserialize;
 use serde_json::{Map, Value};
+use std::num::NonZeroUsize;
 
 const UNSUPPORTED_IN_MESSAGE: &Unsupported = &[("function_call", &[]), ("audio", &[])];
 
@@ -16,6 +17,9 @@ struct Conversation {
     #[serde(default)]
     chat_template_kwargs: Map<String, Value>,
     reasoning_effort: Option<Effort>,
+    /// vLLM's name, and llama-server's. Below 0 there is no budget.
+    #[serde(alias = "thinking_budget_tokens", alias = "reasoning_budget_tokens")]
+    thinking_token_budget: Option<isize>,
     /// TGI's.
     #[serde(default)]
     tool_prompt: String,
@@ -60,10 +64,13 @@ pub fn conversation(json: &Value) -> Result<Chat, Failure> {
     }
     let call: Conversation = body::parse(json)?;
     let variables = call.chat_template_kwargs;
+    let think = variables.get("enable_thinking").and_then(Value::as_bool);
+    let budget = call.thinking_token_budget.and_then(|budget| usize::try_from(budget).ok());
     let mut chat = Chat {
         messages: call.messages.into_iter().enumerate().map(message).collect::<Result<_, _>>()?,
         tools: tools::read(json, |Tool { function }| function)?,
-        think: variables.get("enable_thinking").and_then(Value::as_bool),
+        think: if budget == Some(0) { Some(false) } else { think },
+        think_budget: budget.and_then(NonZeroUsize::new),
         variables,
     };
     let last = chat.messages.last_mut();
