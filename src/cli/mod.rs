@@ -7,6 +7,7 @@ mod run;
 mod serve;
 mod telemetry;
 
+use crate::engine::{SANDBOX_COMMAND, run_sandbox};
 use clap::{Parser, Subcommand};
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -27,6 +28,8 @@ enum Command {
     Serve(Box<flags::Args>),
     Run(Box<run::Args>),
     Convert(convert::Args),
+    #[command(name = SANDBOX_COMMAND, hide = true)]
+    Sandbox,
     Inspect(inspect::Args),
 }
 
@@ -39,13 +42,14 @@ pub async fn main() {
     let telemetry = match &command {
         Command::Serve(args) => args.telemetry.clone(),
         Command::Run(args) => telemetry::Args::logging(args.log_levels()),
-        Command::Convert(_) | Command::Inspect(_) => telemetry::Args::default(),
+        Command::Sandbox | Command::Convert(_) | Command::Inspect(_) => telemetry::Args::default(),
     };
     let work = async {
         match command {
             Command::Serve(args) => serve::run(*args).await,
             Command::Run(args) => run::run(*args).await,
             Command::Convert(args) => convert::run(args).await,
+            Command::Sandbox => Ok(run_sandbox()?),
             Command::Inspect(args) => inspect::run(args),
         }
     };

@@ -71,6 +71,8 @@ pub struct Loaded {
     pub sha: Option<String>,
     /// The names of the adapters.
     pub adapters: Vec<String>,
+    /// The file's, but for arrays of over 256 items.
+    pub metadata: serde_json::Map<String, serde_json::Value>,
     pub fit: Fit,
     pub limits: Limits,
     pub(super) batching: Batching,
@@ -118,13 +120,9 @@ impl Loaded {
         });
         let tokenizer = Tokenizer::new(model.clone(), json.transpose()?);
 
-        let vocab = model.vocab();
-        let [bos, eos] = [vocab.bos(), vocab.eos()]
-            .map(|token| token.map(|token| String::from_utf8_lossy(vocab.bytes(token))));
         let source = chat_template.or(model.chat_template()).or(located.chat_template);
-        let template = source.ok_or_else(|| "template not found".to_owned()).and_then(|source| {
-            ChatTemplate::new(&source, bos.as_deref(), eos.as_deref()).map_err(|e| e.to_string())
-        });
+        let source = source.ok_or_else(|| "template not found".to_owned());
+        let template = source.and_then(|source| ChatTemplate::of(&source.into(), model.vocab()));
 
         tracing::info!(
             "Loaded {}: {} threads, {} kernels, a KV pool of {} tokens ({} MiB), up to {} tokens \
@@ -158,6 +156,7 @@ impl Loaded {
             name,
             sha,
             adapters,
+            metadata: super::data::read_metadata(&located.gguf)?,
             fit,
             limits,
             batching,

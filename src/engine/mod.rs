@@ -1,6 +1,7 @@
 //! The library's front door: it admits a request, makes it valid, and hands it to the backend.
 
 mod chat;
+mod data;
 mod error;
 mod generation;
 mod grammar;
@@ -16,7 +17,9 @@ mod template;
 mod tokenizer;
 mod validate;
 
-pub use chat::{Call, Chat, Message, Part, ReplyParser, Section, Tool, ToolChoice, Tools};
+pub use chat::{
+    Call, Chat, Ending, Message, Part, ReplyParser, Section, Template, Tool, ToolChoice, Tools,
+};
 pub use error::{Count, Error, Invalid};
 pub use generation::Generation;
 pub use load::{Limits, LoadError, Loaded, Options};
@@ -25,8 +28,9 @@ pub use request::{GenerateRequest, Prompt};
 pub use sampling::SamplerOptions;
 pub use schema::close_objects;
 pub use sequence::{Sequence, SequenceError};
-pub use spans::Tokenized;
+pub use spans::{Specials, Tokenized};
 pub use state::{ContextShift, Start, StateOptions};
+pub use template::{SANDBOX_COMMAND, run_sandbox};
 
 use crate::TokenId;
 use crate::backend::{Backend, LlamaBackend, StartError};

@@ -18,6 +18,15 @@ pub struct Tokenized {
     pub tokens: Vec<(TokenId, Range<usize>)>,
 }
 
+/// What becomes of special tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct Specials {
+    /// Whether those that the model wants around a prompt, such as BOS, are added.
+    pub add: bool,
+    /// Whether those that the text spells are read as such.
+    pub parse: bool,
+}
+
 impl Engine {
     /// The tokens that [`Prompt::Text`](super::Prompt::Text) would have, however many they are.
     pub async fn tokenize(
@@ -36,6 +45,23 @@ impl Engine {
                 None => {}
             }
             Ok(Tokenized { text, tokens })
+        })
+        .await
+    }
+
+    /// The same, with a say in special tokens.
+    pub async fn tokenize_with(
+        &self,
+        text: String,
+        specials: Specials,
+    ) -> Result<Tokenized, Error> {
+        self.admit(move |loaded, _permit| {
+            let origin = if specials.add { Origin::Caller } else { Origin::Fragment };
+            let ids = match specials.parse {
+                true => loaded.tokenizer.encode(&text, origin, ALL)?,
+                false => loaded.tokenizer.encode_as_text(&text, specials.add)?,
+            };
+            Ok(Tokenized { tokens: align(&text, &ids, loaded.vocab()), text })
         })
         .await
     }

@@ -30,6 +30,8 @@ pub struct Tokenizer {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
     Caller,
+    /// A caller who wants nothing added around the text.
+    Fragment,
     /// The chat template, whose inputs were [shielded](Tokenizer::shield). It writes its own BOS.
     Template,
 }
@@ -135,10 +137,13 @@ impl Tokenizer {
         start..start + tokens.len().saturating_sub(limit)
     }
 
+    /// Reads no special token that `text` spells.
+    pub fn encode_as_text(&self, text: &str, add_special: bool) -> Result<Vec<TokenId>, Invalid> {
+        self.model.vocab().tokenize_parts([text], add_special, false).ok_or_else(unspellable)
+    }
+
     fn encode_all(&self, text: &str, origin: Origin) -> Result<Vec<TokenId>, Invalid> {
         let (vocab, add_special) = (self.model.vocab(), origin == Origin::Caller);
-        let unspellable =
-            || Invalid::Tokenizer("the model has no token for a character of the prompt".into());
         // Only the GGUF vocabulary can go on from the middle of a text.
         if origin == Origin::Template && text.contains(CUT) {
             return vocab.tokenize_parts(parts(text), false, true).ok_or_else(unspellable);
@@ -156,6 +161,10 @@ impl Tokenizer {
         }
         Ok(tokens)
     }
+}
+
+fn unspellable() -> Invalid {
+    Invalid::Tokenizer("the model has no token for a character of the prompt".into())
 }
 
 /// Puts a cut after the character at each of `starts`.

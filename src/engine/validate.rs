@@ -1,6 +1,6 @@
 //! From what a caller asks for to what the backend may trust. All of it blocks.
 
-use super::chat::{Layout, Schemas};
+use super::chat::{ChatTemplate, Layout, Schemas};
 use super::state::Stateful;
 use super::tokenizer::{Origin, Overflow};
 use super::{Chat, Error, GenerateRequest, Invalid, Loaded, Prompt, ReplyParser};
@@ -106,7 +106,9 @@ impl Loaded {
     }
 
     pub(super) fn render(&self, chat: Chat) -> Result<(String, Layout), Error> {
-        let template = self.template.as_ref().map_err(|e| Error::Template(e.clone()))?;
+        let own = chat.template.as_ref().map(|own| ChatTemplate::of(own, self.vocab()));
+        let template = own.as_ref().unwrap_or(&self.template);
+        let template = template.as_ref().map_err(|e| Error::Template(e.clone()))?;
         let (tokenizer, has_opener) = (&self.tokenizer, Cell::new(false));
         let rendered = template.render(chat.clone(), &|text| {
             has_opener.set(has_opener.get() || tokenizer.could_open_marker(text));

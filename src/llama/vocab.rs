@@ -5,6 +5,7 @@ mod pieces;
 use super::sys;
 use crate::TokenId;
 use std::ffi::{CStr, c_char};
+use std::ops::Range;
 
 /// Many pre-tokenizers run on `std::regex`, which recurses for each character that it matches.
 const STACK_PER_BYTE: usize = 4096;
@@ -77,6 +78,15 @@ impl Vocab {
         self.entries.len()
     }
 
+    pub fn ids(&self) -> Range<TokenId> {
+        0..self.size() as TokenId
+    }
+
+    /// The tokens that stand for exactly these bytes. It reads the whole vocabulary.
+    pub fn find(&self, bytes: &[u8]) -> impl Iterator<Item = TokenId> {
+        self.ids().filter(move |&token| self.bytes(token) == bytes)
+    }
+
     /// The bytes that a token stands for. They may be part of a character.
     pub fn bytes(&self, token: TokenId) -> &[u8] {
         &self.entries[token as usize].bytes
@@ -113,6 +123,27 @@ impl Vocab {
     /// The token for a line break by itself.
     pub fn newline(&self) -> Option<TokenId> {
         self.byte_tokens[usize::from(b'\n')]
+    }
+
+    /// The tokens that have a role, such as `eot` for the end of a turn.
+    pub fn roles(&self) -> impl Iterator<Item = (&'static str, TokenId)> {
+        let getters: [(_, unsafe extern "C" fn(_) -> _); _] = [
+            ("bos", sys::llama_vocab_bos),
+            ("eos", sys::llama_vocab_eos),
+            ("eot", sys::llama_vocab_eot),
+            ("sep", sys::llama_vocab_sep),
+            ("pad", sys::llama_vocab_pad),
+            ("mask", sys::llama_vocab_mask),
+            ("fim_prefix", sys::llama_vocab_fim_pre),
+            ("fim_suffix", sys::llama_vocab_fim_suf),
+            ("fim_middle", sys::llama_vocab_fim_mid),
+        ];
+        getters.into_iter().filter_map(|(role, getter)| {
+            // SAFETY: only reads the vocabulary.
+            let token = unsafe { getter(self.raw) }.try_into().ok()?;
+            // A default of llama.cpp's may lie outside a small vocabulary.
+            self.ids().contains(&token).then_some((role, token))
+        })
     }
 
     /// Splits `text` into tokens. `add_special` adds the markers, such as BOS, that the model wants

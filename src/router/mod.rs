@@ -4,6 +4,7 @@ mod access;
 mod anthropic;
 mod body;
 mod conversation;
+mod data;
 mod docs;
 mod failure;
 mod grammar;
@@ -28,6 +29,7 @@ use axum::response::Response;
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use tokio::net::TcpListener;
 
@@ -39,7 +41,7 @@ pub struct Options {
     pub max_client_batch_size: usize,
     /// Replies that a request may pick the best of.
     pub max_best_of: usize,
-    /// What every `POST`, and every call about states or the cache, must show.
+    /// What every `POST`, and every call about states, the cache or the vocabulary, must show.
     pub api_key: Option<ApiKey>,
     /// The origins whose pages may call, or `*`.
     pub cors_origins: Vec<HeaderValue>,
@@ -49,6 +51,9 @@ pub struct Options {
     pub predict_route: Option<String>,
     /// Vertex AI's own path for `/health`.
     pub health_route: Option<String>,
+    /// The [program](crate::engine::Template::sandbox) that renders callers' templates. Without it
+    /// they are refused.
+    pub sandbox: Option<PathBuf>,
 }
 
 impl Default for Options {
@@ -60,6 +65,7 @@ impl Default for Options {
             compute_type: None,
             predict_route: None,
             health_route: None,
+            sandbox: None,
             api_key: None,
             cors_origins: Vec::new(),
         }
@@ -90,8 +96,13 @@ pub fn routes(engine: Engine, metrics: Metrics, options: Options) -> Router {
         .route("/", post(tgi::root))
         .route("/generate", post(tgi::generate))
         .route("/generate_stream", post(tgi::generate_stream))
-        .route("/tokenize", post(tgi::tokenize::text))
+        .route("/tokenize", post(data::tokens::tokenize))
         .route("/chat_tokenize", post(tgi::tokenize::chat))
+        .route("/detokenize", post(data::tokens::detokenize))
+        .route("/apply-template", post(data::apply_template))
+        .route("/next_token", post(data::next_token::respond))
+        .route("/props", get(data::facts::props))
+        .route("/vocab", get(data::facts::vocab))
         .route("/invocations", post(tgi::platforms::invocations))
         .route("/vertex", post(tgi::platforms::vertex))
         .route("/v1/chat/completions", post(openai::chat))

@@ -270,6 +270,7 @@ impl Args {
             compute_type: network.compute_type.clone(),
             predict_route: network.aip_predict_route.clone(),
             health_route: network.aip_health_route.clone(),
+            sandbox: std::env::current_exe().ok(),
         }
     }
 }

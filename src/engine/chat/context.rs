@@ -57,7 +57,7 @@ pub fn context(chat: &Chat, style: &Style, shield: Shield) -> Value {
         _ => context["tools"] = tools.into(),
     }
     context["messages"] = messages.iter().map(structured).collect();
-    context["add_generation_prompt"] = (!chat.is_continued()).into();
+    context["add_generation_prompt"] = chat.opens_reply().into();
     context
 }
 

@@ -12,26 +12,43 @@ mod syntax;
 pub use grammar::Schemas;
 pub use layout::Layout;
 pub use parse::{Part, ReplyParser, Section};
-pub use request::{Call, Chat, Message, Tool, ToolChoice, Tools};
+pub use request::{Call, Chat, Ending, Message, Template, Tool, ToolChoice, Tools};
 
 use super::Error;
-use super::template::Jinja;
+use super::template::{Jinja, Sandbox};
+use crate::llama::Vocab;
 use context::{CONTINUE_HERE, context};
 use style::{Renders, Style};
 
+/// From a template's variables to its text, or to why it has none.
+type Render = dyn Fn(&serde_json::Value) -> Result<String, String> + Send + Sync;
+
 pub struct ChatTemplate {
-    jinja: Jinja,
+    pub source: String,
+    render: Box<Render>,
     style: Style,
 }
 
 impl ChatTemplate {
-    pub fn new(
-        source: &str,
+    pub fn of(template: &Template, vocab: &Vocab) -> Result<ChatTemplate, String> {
+        let [bos, eos] = [vocab.bos(), vocab.eos()]
+            .map(|token| token.map(|token| String::from_utf8_lossy(vocab.bytes(token))));
+        ChatTemplate::new(template.clone(), bos.as_deref(), eos.as_deref())
+    }
+
+    fn new(
+        Template { source, sandbox }: Template,
         bos: Option<&str>,
         eos: Option<&str>,
-    ) -> Result<ChatTemplate, minijinja::Error> {
-        let jinja = Jinja::new(source, bos, eos)?;
-        Ok(ChatTemplate { style: Style::of(source, &jinja), jinja })
+    ) -> Result<ChatTemplate, String> {
+        let render: Box<Render> = if let Some(program) = sandbox {
+            let sandbox = Sandbox::new(program, &source, bos, eos);
+            Box::new(move |context| sandbox.render(context))
+        } else {
+            let jinja = Jinja::new(&source, bos, eos).map_err(|error| error.to_string())?;
+            Box::new(move |context| jinja.render(context).map_err(|error| error.to_string()))
+        };
+        Ok(ChatTemplate { style: Style::of(&source, &render), source, render })
     }
 
     /// Whether the model has a syntax for calls that we cannot read, and is taught another.
@@ -47,8 +64,8 @@ impl ChatTemplate {
         shield: &dyn Fn(&str) -> String,
     ) -> Result<(String, Layout), Error> {
         chat.tools.check()?;
-        let text = self.jinja.render(&context(&chat, &self.style, shield));
-        let mut text = text.map_err(|error| Error::Template(error.to_string()))?;
+        let text = (self.render)(&context(&chat, &self.style, shield));
+        let mut text = text.map_err(Error::Template)?;
         if chat.is_continued() {
             let dropped = || Error::Template("it drops the last message".into());
             text.truncate(text.rfind(CONTINUE_HERE).ok_or_else(dropped)?);
@@ -61,10 +78,10 @@ impl ChatTemplate {
             text.extend([thinking.close, "\n\n"]);
         }
         let channels = thinking.and_then(|thinking| thinking.channels.as_ref());
-        let channels = channels.filter(|_| !chat.is_continued());
+        let channels = channels.filter(|_| chat.opens_reply());
         let may_open = thinking.filter(|thinking| match channels {
             Some(_) => chat.think != Some(false),
-            None => !chat.is_continued() && !text.trim_end().ends_with(thinking.close),
+            None => chat.opens_reply() && !text.trim_end().ends_with(thinking.close),
         });
         // A template with channels has no switch, so the reasoning is over before it begins.
         if let Some(thinking) = thinking.filter(|_| channels.is_some() && may_open.is_none()) {

@@ -4,13 +4,18 @@ use crate::engine::Invalid;
 use serde_json::{Map, Value, json};
 use std::collections::HashSet;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
 pub(super) const MAX_NAME_BYTES: usize = 128;
 
 #[derive(Clone, Debug, Default)]
 pub struct Chat {
-    /// If the last is the assistant's and calls no tool, the reply continues it.
     pub messages: Vec<Message>,
+    /// `None` continues the last message if that is the assistant's and calls no tool, and else
+    /// opens a reply.
+    pub ending: Option<Ending>,
+    /// In place of the model's.
+    pub template: Option<Template>,
     pub tools: Tools,
     /// Whether a model that can reason is to. `None` leaves that to its template.
     pub think: Option<bool>,
@@ -18,6 +23,33 @@ pub struct Chat {
     pub think_budget: Option<NonZeroUsize>,
     /// More for the template.
     pub variables: Map<String, Value>,
+}
+
+/// Where a conversation's prompt stops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// After the opening of a reply.
+    Reply,
+    /// After the last message.
+    Closed,
+    /// Inside the last message.
+    Continued,
+}
+
+/// A chat template, in Jinja.
+#[derive(Clone, Debug)]
+pub struct Template {
+    pub source: String,
+    /// A program to render it in, such as the `tokenloom` binary, which answers
+    /// [`SANDBOX_COMMAND`](crate::engine::SANDBOX_COMMAND). Without one it must be trusted: it can
+    /// end this process.
+    pub sandbox: Option<PathBuf>,
+}
+
+impl From<String> for Template {
+    fn from(source: String) -> Template {
+        Template { source, sandbox: None }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -77,7 +109,13 @@ impl Chat {
 
     /// Whether the reply continues the last message, and opens no turn of its own.
     pub fn is_continued(&self) -> bool {
-        self.messages.last().is_some_and(|last| last.role == "assistant" && last.calls.is_empty())
+        let is_open = |last: &Message| last.role == "assistant" && last.calls.is_empty();
+        let by_default = self.messages.last().is_some_and(is_open);
+        self.ending.map_or(by_default, |ending| ending == Ending::Continued)
+    }
+
+    pub(super) fn opens_reply(&self) -> bool {
+        !self.is_continued() && self.ending != Some(Ending::Closed)
     }
 }
 

@@ -1,8 +1,7 @@
 //! Finds out what a template knows of reasoning and tools, by rendering a made-up round trip.
 
-use super::Call;
 use super::syntax::{HERMES, Ids, SYNTAXES, Syntax, THINKING, Thinking};
-use crate::engine::template::Jinja;
+use super::{Call, Render};
 use serde_json::{Value, json};
 use std::slice;
 
@@ -25,19 +24,19 @@ pub enum Renders {
 }
 
 impl Style {
-    pub fn of(source: &str, jinja: &Jinja) -> Style {
+    pub fn of(source: &str, render: &Render) -> Style {
         let thinking = THINKING.iter().find(|Thinking { open, close, channels }| {
             source.contains(if channels.is_some() { open } else { close })
         });
-        let (syntax, renders) = probe(source, jinja).unwrap_or((&HERMES, Renders::Nothing));
+        let (syntax, renders) = probe(source, render).unwrap_or((&HERMES, Renders::Nothing));
         Style { thinking, syntax, renders }
     }
 }
 
-fn probe(source: &str, jinja: &Jinja) -> Option<(&'static Syntax, Renders)> {
+fn probe(source: &str, render: &Render) -> Option<(&'static Syntax, Renders)> {
     let call = Call::new("123456789".into(), "probe_call".into(), json!({"key": "value"}));
     // Some templates fail on a call, as those do that change a list in place.
-    let text = round_trip(jinja, Some(&call)).or_else(|| round_trip(jinja, None))?;
+    let text = round_trip(render, Some(&call)).or_else(|| round_trip(render, None))?;
     if !text.contains("probe_result") {
         return None;
     }
@@ -76,7 +75,7 @@ fn written(text: &str, call: &Call) -> Option<&'static Syntax> {
     SYNTAXES.iter().find(is_exact).or_else(|| SYNTAXES.iter().find(is_close))
 }
 
-fn round_trip(jinja: &Jinja, call: Option<&Call>) -> Option<String> {
+fn round_trip(render: &Render, call: Option<&Call>) -> Option<String> {
     let function = |function: Value| json!({"type": "function", "function": function});
     let key = json!({"type": "string", "description": "A key"});
     let parameters = json!({"type": "object", "properties": {"key": key}, "required": ["key"]});
@@ -94,5 +93,5 @@ fn round_trip(jinja: &Jinja, call: Option<&Call>) -> Option<String> {
     }
     let context =
         json!({"messages": messages, "tools": [function(tool)], "add_generation_prompt": true});
-    jinja.render(&context).ok()
+    render(&context).ok()
 }

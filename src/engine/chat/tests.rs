@@ -84,7 +84,7 @@ pub fn layout(syntax: &'static Syntax) -> Layout {
 
 /// The shield turns `x` into `X`.
 fn render(source: &str, chat: Chat) -> (String, Layout) {
-    ChatTemplate::new(source, None, None)
+    ChatTemplate::new(source.to_owned().into(), None, None)
         .unwrap()
         .render(chat, &|text| text.replace('x', "X"))
         .unwrap()
@@ -175,7 +175,7 @@ fn every_syntax_is_written_as_its_example_and_found_in_a_template() {
         assert_eq!(render(&source, round_trip()).1.syntax, Some(syntax));
     }
     let unknown = "{% for m in messages %}{{ m.tool_calls }}{% endfor %}";
-    let template = |source: &str| ChatTemplate::new(source, None, None).unwrap();
+    let template = |source: &str| ChatTemplate::new(source.to_owned().into(), None, None).unwrap();
     assert!(template(&[TOOLS, TURNS, unknown].concat()).has_unknown_syntax());
     assert!(!template(&[TOOLS, TURNS].concat()).has_unknown_syntax());
 }

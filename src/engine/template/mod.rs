@@ -1,7 +1,9 @@
 //! Chat templates, rendered as `transformers` renders them.
 
+mod sandbox;
 mod tojson;
 
+pub use sandbox::{SANDBOX_COMMAND, Sandbox, run_sandbox};
 pub use tojson::dumps;
 
 use minijinja::syntax::SyntaxConfig;

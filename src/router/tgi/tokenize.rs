@@ -3,14 +3,14 @@
 use super::error::Error;
 use super::request::Call;
 use crate::engine::Tokenized;
+use crate::router::State;
 use crate::router::body::Body;
+use crate::router::data::{conversation, write};
 use crate::router::failure::Failure;
-use crate::router::{State, openai};
 use axum::Json;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
-use tokio::task;
 
 #[derive(Serialize)]
 struct Token<'a> {
@@ -33,7 +33,7 @@ pub async fn text(app: State, call: Request) -> Result<Response, Error> {
 }
 
 pub async fn chat(app: State, call: Request) -> Result<Response, Error> {
-    let chat = openai::conversation(&Body::read(call).await?.json)?;
+    let chat = conversation(&app, Body::read(call).await?.json)?;
     let prompt = app.engine.tokenize_chat(chat).await.map_err(Failure::from)?;
     write(move || {
         let reply = Templated { tokenize_response: tokens(&prompt), templated_text: &prompt.text };
@@ -47,9 +47,4 @@ fn tokens(Tokenized { text, tokens }: &Tokenized) -> Vec<Token<'_>> {
     tokens
         .map(|(id, span)| Token { id, start: span.start, stop: span.end, text: &text[span] })
         .collect()
-}
-
-/// The reply is some ten times the size of its call, and must not hold up the open streams.
-async fn write(reply: impl FnOnce() -> Response + Send + 'static) -> Result<Response, Error> {
-    Ok(task::spawn_blocking(reply).await.or(Err(Failure::Incomplete))?)
 }

@@ -3,6 +3,7 @@
 mod access;
 pub mod adapters;
 mod completions;
+mod data;
 mod failures;
 mod flags;
 mod grammars;

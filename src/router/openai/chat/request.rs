@@ -72,6 +72,7 @@ pub fn conversation(json: &Value) -> Result<Chat, Failure> {
         think: if budget == Some(0) { Some(false) } else { think },
         think_budget: budget.and_then(NonZeroUsize::new),
         variables,
+        ..Chat::default()
     };
     let last = chat.messages.last_mut();
     let last = last.ok_or_else(|| Failure::invalid("`messages` cannot be empty"))?;
