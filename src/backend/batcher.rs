@@ -1,6 +1,7 @@
 //! Groups arrivals, so that requests which come together start together.
 
 use super::job::Submission;
+use super::thread::Message;
 use std::time::Duration;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::time::{Instant, timeout_at};
@@ -9,7 +10,7 @@ use tokio::time::{Instant, timeout_at};
 /// Ends when either channel closes.
 pub async fn run(
     mut arrivals: UnboundedReceiver<Submission>,
-    worker: UnboundedSender<Vec<Submission>>,
+    worker: UnboundedSender<Message>,
     token_budget: usize,
     timeout: Duration,
 ) {
@@ -29,7 +30,7 @@ pub async fn run(
             tokens += next.prompt_tokens();
             group.push(next);
         }
-        if worker.send(group).is_err() {
+        if worker.send(Message::Replies(group)).is_err() {
             return;
         }
     }
@@ -55,7 +56,7 @@ mod tests {
             tokio::time::sleep(Duration::from_secs(1)).await;
         });
         let mut seen = Vec::new();
-        while let Some(group) = groups.recv().await {
+        while let Some(Message::Replies(group)) = groups.recv().await {
             seen.push((start.elapsed().as_millis(), group.len()));
         }
         seen

@@ -7,7 +7,7 @@ use crate::schedule::Scheduler;
 use tokio::sync::oneshot;
 
 /// One caller's part of the KV pool. Tokens are counted in whole blocks, and shared ones once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub struct CacheStatus {
     /// What the pool holds, for all callers together.
     pub pool_tokens: usize,
@@ -25,6 +25,11 @@ pub struct CacheCall {
 }
 
 impl CacheCall {
+    /// For a model that has no prefix cache.
+    pub fn answer_empty(self) {
+        let _ = self.answer.send(CacheStatus::default());
+    }
+
     pub fn answer(self, scheduler: &mut Scheduler<Job>, context: &mut Context) {
         let adapters = [None].into_iter().chain((0..context.model().adapter_count()).map(Some));
         let scopes = Vec::from_iter(adapters.map(|adapter| self.scope.with_adapter(adapter)));

@@ -34,6 +34,10 @@ impl Submission {
         self.request.prompt.len()
     }
 
+    pub fn refuse(self, fault: &'static str) {
+        let _ = self.events.send(Err(GenerationError::Invalid(fault)));
+    }
+
     /// Starts the job, or fails it if it breaks a promise that the worker relies on.
     pub fn accept(self, model: &Model, cells: usize) -> Option<Sequence<Job>> {
         let vocab = model.vocab();
@@ -50,6 +54,10 @@ impl Submission {
             Some("its context shift is impossible, or overdue")
         } else if brought.is_some_and(|brought| brought >= length || request.score_prompt) {
             Some("its saved cells cover tokens whose logits it needs")
+        } else if !model.generates_text()
+            && (request.score_prompt || request.shift.is_some() || request.save.is_some())
+        {
+            Some("only a decoder scores its prompt, shifts its context or saves its state")
         } else if request.prompt.iter().chain(biased).any(|&id| id as usize >= vocab.size()) {
             Some("a token id is not in the vocabulary")
         } else if request.adapter.is_some_and(|adapter| adapter >= model.adapter_count()) {
@@ -63,9 +71,13 @@ impl Submission {
         }
 
         let Request { prompt, sampling, logprobs, grammar, .. } = request;
+        // An encoder's prompt is no part of the text that the reply goes on with.
+        let continues = model.generates_text();
+        let history = if continues { &prompt[..] } else { &[] };
         let job = Job {
+            drops_space: !continues && grammar.is_none(),
             events,
-            sampler: Sampler::new(sampling, logprobs, grammar, &prompt),
+            sampler: Sampler::new(sampling, logprobs, grammar, history),
             text: ReplyText::new(request.stops),
             prompt_scores: vec![
                 Choice { token: prompt[0], logprob: None, top: Vec::new() };
@@ -102,6 +114,8 @@ pub struct Job {
     events: mpsc::UnboundedSender<Outcome>,
     pub sampler: Sampler,
     text: ReplyText,
+    /// Whether the next token opens a text, and so has the space that SentencePiece puts there.
+    drops_space: bool,
     /// Those found so far, if they are wanted and not yet sent.
     prompt_scores: Vec<Choice>,
     pub guesses: Guesses,
@@ -191,6 +205,8 @@ impl Job {
         let Choice { token: id, logprob, top } = choice;
         self.generated_tokens += 1;
         let (special, bytes) = (vocab.is_special(id), vocab.bytes(id));
+        let opens = std::mem::take(&mut self.drops_space);
+        let bytes = bytes.strip_prefix(b" ").filter(|_| opens).unwrap_or(bytes);
         let reason = if vocab.ends_generation(id) {
             Some(FinishReason::EndOfGeneration)
         } else if special && self.text.is_stop(bytes) {

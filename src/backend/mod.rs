@@ -1,4 +1,4 @@
-//! Valid requests in, token streams out: a channel, a batcher and one blocking worker.
+//! Valid requests in, token streams and vectors out: a channel, a batcher and one blocking worker.
 
 mod batcher;
 mod cache;
@@ -8,11 +8,15 @@ mod request;
 mod shift;
 pub mod state;
 mod telemetry;
+mod texts;
+mod thread;
+mod waves;
 mod worker;
 
 pub use cache::CacheStatus;
 pub use request::{CacheScope, Event, FinishReason, GenerationError, Request, Summary, Token};
 pub use shift::Shift;
+pub use texts::{EncodeRequest, Encoded, Encoding};
 
 use crate::llama::{self, Model};
 use crate::model::fit::Fit;
@@ -21,6 +25,8 @@ use cache::CacheCall;
 use job::Submission;
 use std::sync::Arc;
 use std::time::Duration;
+use texts::Order;
+use thread::Message;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
@@ -32,6 +38,11 @@ pub type EventStream = UnboundedReceiverStream<Result<Event, GenerationError>>;
 pub trait Backend: Send + Sync {
     /// Queues a request, without blocking.
     fn schedule(&self, request: Request) -> Result<EventStream, GenerationError>;
+
+    /// Queues texts to embed or to score, without blocking.
+    fn encode(&self, _request: EncodeRequest) -> Result<Encoding, GenerationError> {
+        Err(GenerationError::Invalid("this backend gives no vectors"))
+    }
 
     /// Whether requests can be served. `current_health` is the previous answer.
     async fn health(&self, current_health: bool) -> bool;
@@ -70,8 +81,10 @@ pub enum StartError {
     Llama(#[from] llama::Error),
     #[error("the model failed its warm-up: {0}")]
     WarmUp(#[from] llama::DecodeError),
-    #[error("this model does not generate text from a prompt: only decoders are served")]
-    NotGenerative,
+    #[error("the model failed its warm-up: {0}")]
+    EncoderWarmUp(GenerationError),
+    #[error("this kind of model is not served: it is no decoder, encoder or encoder-decoder")]
+    Unsupported,
     #[error("the draft model cannot be used: {0}")]
     Draft(&'static str),
     #[error("the worker stopped while it was starting")]
@@ -81,9 +94,8 @@ pub enum StartError {
 /// The backend on llama.cpp. After it is dropped, running requests finish and the worker ends.
 pub struct LlamaBackend {
     submissions: mpsc::UnboundedSender<Submission>,
-    cache_calls: mpsc::UnboundedSender<CacheCall>,
-    /// The worker's own inbox. An empty group wakes it.
-    inbox: mpsc::UnboundedSender<Vec<Submission>>,
+    /// All but replies go straight here. For texts, a wait could take longer than their pass.
+    worker: mpsc::UnboundedSender<Message>,
 }
 
 impl LlamaBackend {
@@ -94,11 +106,10 @@ impl LlamaBackend {
         fit: Fit,
         batching: Batching,
     ) -> Result<LlamaBackend, StartError> {
-        let (cache_calls, calls) = mpsc::unbounded_channel();
-        let inbox = worker::spawn(model, draft_model, fit, batching, calls).await?;
+        let worker = thread::spawn(model, draft_model, fit, batching).await?;
         let (submissions, arrivals) = mpsc::unbounded_channel();
-        tokio::spawn(batcher::run(arrivals, inbox.clone(), worker::STEP_ROWS, batching.timeout));
-        Ok(LlamaBackend { submissions, cache_calls, inbox })
+        tokio::spawn(batcher::run(arrivals, worker.clone(), worker::STEP_ROWS, batching.timeout));
+        Ok(LlamaBackend { submissions, worker })
     }
 }
 
@@ -108,6 +119,12 @@ impl Backend for LlamaBackend {
         let (submission, events) = Submission::new(request);
         self.submissions.send(submission).map_err(|_| GenerationError::WorkerStopped)?;
         Ok(UnboundedReceiverStream::new(events))
+    }
+
+    fn encode(&self, request: EncodeRequest) -> Result<Encoding, GenerationError> {
+        let (order, encoding) = Order::new(request);
+        self.worker.send(Message::Texts(order)).map_err(|_| GenerationError::WorkerStopped)?;
+        Ok(encoding)
     }
 
     async fn health(&self, _current_health: bool) -> bool {
@@ -126,8 +143,7 @@ impl Backend for LlamaBackend {
     async fn cache(&self, scope: CacheScope, clears: bool) -> Result<CacheStatus, GenerationError> {
         let (answer, status) = oneshot::channel();
         // If the worker has stopped, `answer` is dropped.
-        let _ = self.cache_calls.send(CacheCall { scope, clears, answer });
-        let _ = self.inbox.send(Vec::new());
+        let _ = self.worker.send(Message::Cache(CacheCall { scope, clears, answer }));
         status.await.or(Err(GenerationError::WorkerStopped))
     }
 }

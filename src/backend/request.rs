@@ -103,6 +103,10 @@ pub enum GenerationError {
     Choice(#[from] ChoiceError),
     #[error(transparent)]
     Save(#[from] StateError),
+    #[error("{0}")]
+    Context(String),
+    #[error("the model gave a value that is not a finite number")]
+    NotFinite,
     #[error("the request is not valid: {0}")]
     Invalid(&'static str),
     #[error("the worker has stopped")]

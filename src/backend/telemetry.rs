@@ -21,19 +21,18 @@ impl Drop for InTransit {
     }
 }
 
-/// The worker's share of the gauges.
+/// A share of the gauges. Replies and texts each have their own.
 #[derive(Default)]
-pub struct Load {
-    waiting: usize,
-}
+pub struct Load([usize; 3]);
 
 impl Load {
     /// `tokens` is what the running requests may grow to.
     pub fn report(&mut self, waiting: usize, running: usize, tokens: usize) {
-        gauge!("tgi_batch_current_max_tokens").set(tokens as f64);
-        gauge!(QUEUE_SIZE).increment(waiting as f64 - self.waiting as f64);
-        gauge!("tgi_batch_current_size").set(running as f64);
-        self.waiting = waiting;
+        let [was_waiting, were_running, had_tokens] = self.0.map(|count| count as f64);
+        gauge!("tgi_batch_current_max_tokens").increment(tokens as f64 - had_tokens);
+        gauge!(QUEUE_SIZE).increment(waiting as f64 - was_waiting);
+        gauge!("tgi_batch_current_size").increment(running as f64 - were_running);
+        self.0 = [waiting, running, tokens];
     }
 }
 

@@ -1,17 +1,16 @@
-//! The thread that owns the llama context. A step is plan, decode, sample, commit.
+//! Replies from a decoder. A step is plan, decode, sample, commit.
 
 use super::cache::CacheCall;
 use super::draft::Drafter;
 use super::job::{Job, Submission};
 use super::telemetry::{self, Load, Step};
+use super::thread::Generator;
 use super::{Batching, StartError};
 use crate::llama::{Context, ContextOptions, Model, Row};
 use crate::model::fit::Fit;
 use crate::schedule::{Capacity, Chunk, Memory, Plan, Scheduler, Slot};
 use std::sync::Arc;
-use std::thread;
 use std::time::Instant;
-use tokio::sync::{mpsc, oneshot};
 
 /// Tokens in one step.
 pub const STEP_ROWS: usize = 512;
@@ -19,27 +18,6 @@ pub const STEP_ROWS: usize = 512;
 const CACHE_SLOTS: usize = 32;
 /// Each slot of a model with a running state takes memory for one, used or not.
 const RUNNING_STATE_SLOTS: usize = 24;
-
-/// Starts a worker, and returns its inbox once it is warm.
-pub async fn spawn(
-    model: Arc<Model>,
-    draft_model: Option<Arc<Model>>,
-    fit: Fit,
-    batching: Batching,
-    cache_calls: mpsc::UnboundedReceiver<CacheCall>,
-) -> Result<mpsc::UnboundedSender<Vec<Submission>>, StartError> {
-    let (sender, inbox) = mpsc::unbounded_channel();
-    let (report, started) = oneshot::channel();
-    let work = move || match Worker::new(model, draft_model, fit, batching) {
-        Ok(worker) => {
-            let _ = report.send(Ok(sender));
-            worker.run(inbox, cache_calls);
-        }
-        Err(error) => drop(report.send(Err(error))),
-    };
-    thread::Builder::new().name("worker".into()).spawn(work).or(Err(StartError::WorkerStopped))?;
-    started.await.unwrap_or(Err(StartError::WorkerStopped))
-}
 
 impl Memory for Context {
     fn share(&mut self, from: Slot, to: Slot, length: usize) {
@@ -55,7 +33,7 @@ impl Memory for Context {
     }
 }
 
-struct Worker {
+pub struct Worker {
     model: Arc<Model>,
     context: Context,
     scheduler: Scheduler<Job>,
@@ -64,15 +42,12 @@ struct Worker {
 }
 
 impl Worker {
-    fn new(
+    pub fn new(
         model: Arc<Model>,
         draft_model: Option<Arc<Model>>,
         fit: Fit,
         batching: Batching,
     ) -> Result<Worker, StartError> {
-        if !model.generates_text() {
-            return Err(StartError::NotGenerative);
-        }
         let rewinds = !model.has_running_state();
         let (most_slots, most_running) = match rewinds {
             true => (Context::MAX_SEQUENCES, Context::MAX_SEQUENCES - 1),
@@ -104,26 +79,19 @@ impl Worker {
         worker.report_load();
         Ok(worker)
     }
+}
 
-    fn run(
-        mut self,
-        mut inbox: mpsc::UnboundedReceiver<Vec<Submission>>,
-        mut cache_calls: mpsc::UnboundedReceiver<CacheCall>,
-    ) {
-        loop {
-            let idle = self.scheduler.waiting() + self.scheduler.running() == 0;
-            if idle {
-                let Some(group) = inbox.blocking_recv() else { return };
-                self.accept(group);
-            }
-            while let Ok(group) = inbox.try_recv() {
-                self.accept(group);
-            }
-            while let Ok(call) = cache_calls.try_recv() {
-                call.answer(&mut self.scheduler, &mut self.context);
-            }
-            self.step();
-        }
+impl Generator for Worker {
+    fn is_idle(&self) -> bool {
+        self.scheduler.waiting() + self.scheduler.running() == 0
+    }
+
+    fn answer(&mut self, call: CacheCall) {
+        call.answer(&mut self.scheduler, &mut self.context);
+    }
+
+    fn rest(&self) {
+        self.context.rest();
     }
 
     fn accept(&mut self, group: Vec<Submission>) {
@@ -150,7 +118,9 @@ impl Worker {
             step.end();
         }
     }
+}
 
+impl Worker {
     fn compute(&mut self, chunks: &[Chunk], step: &mut Step) {
         let rows = self.rows(chunks);
         let outcome = self.context.decode(&rows);

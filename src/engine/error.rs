@@ -1,5 +1,6 @@
 //! Why a request was not taken.
 
+use super::Task;
 use crate::TokenId;
 use crate::backend::GenerationError;
 use crate::backend::state::StateError;
@@ -45,6 +46,24 @@ pub enum Invalid {
          prompt and {reply} for the reply"
     )]
     TotalLength { limit: usize, prompt: usize, reply: usize },
+    #[error("this model cannot {task}; it can {able}")]
+    Task { task: Task, able: String },
+    #[error("an encoder-decoder model cannot {0}")]
+    EncoderDecoder(&'static str),
+    #[error("`{list}` must have from 1 to {limit} texts. Given: {given}")]
+    TextCount { list: &'static str, limit: usize, given: usize },
+    #[error(
+        "`{list}[{index}]` may have up to {limit} tokens, unless `truncate` is set. Given: {given}"
+    )]
+    TextLength { list: &'static str, index: usize, limit: usize, given: Count },
+    #[error("`query` may have up to {limit} tokens, with the model's markers. Given: {given}")]
+    QueryLength { limit: usize, given: Count },
+    #[error("in `{list}[{index}]`, {cause}")]
+    Item { list: &'static str, index: usize, cause: Box<Invalid> },
+    #[error("a text cannot be empty")]
+    EmptyText,
+    #[error("`dimensions` must be from 1 to {limit}. Given: {given}")]
+    Dimensions { limit: usize, given: usize },
     #[error("token id {id} is not in the vocabulary, which has {size} tokens")]
     UnknownToken { id: TokenId, size: usize },
     #[error("no adapter named {0:?} is loaded")]

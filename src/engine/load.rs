@@ -3,14 +3,18 @@
 use super::chat::ChatTemplate;
 use super::grammar::Grammars;
 use super::tokenizer::Tokenizer;
+use super::word_piece;
 use crate::backend::Batching;
 use crate::backend::state::{StateDir, Store};
-use crate::llama::{self, Kernels, Model, Settings, Vocab};
+use crate::llama::{self, Kernels, Model, Pooling, Role, Settings, Vocab};
 use crate::model::fit::{Fit, FitError, Host, Needs, Wishes};
 use crate::model::{Located, check_tokenizer};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+/// For an encoder-decoder model that has no template: the messages, a line each.
+const PLAIN_CHAT: &str = "{{ messages | map(attribute='content') | join('\\n') }}{{ eos_token }}";
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -62,6 +66,8 @@ pub enum LoadError {
     States(#[from] crate::model::Error),
     #[error("cannot use {}: {cause}", path.display())]
     Tokenizer { path: PathBuf, cause: String },
+    #[error("--pooling does not suit this model: {0}")]
+    Pooling(&'static str),
 }
 
 /// A model in memory, with its tokenizer and chat template.
@@ -104,6 +110,7 @@ impl Loaded {
             limits,
         } = options;
         let mut model = Model::load_with(&located.gguf, kernels, settings)?;
+        check_pooling(&model, settings.pooling)?;
         let (adapters, adapter_files): (Vec<_>, Vec<_>) = adapters.into_iter().unzip();
         adapter_files.iter().try_for_each(|path| model.load_adapter(path))?;
         let model = Arc::new(model);
@@ -118,30 +125,17 @@ impl Loaded {
             read_tokenizer(&path, &model)
                 .map_err(|cause| LoadError::Tokenizer { path, cause: cause.to_string() })
         });
-        let tokenizer = Tokenizer::new(model.clone(), json.transpose()?);
+        let json = json.transpose()?.or_else(|| word_piece::tokenizer(&model));
+        let tokenizer = Tokenizer::new(model.clone(), json);
 
         let source = chat_template.or(model.chat_template()).or(located.chat_template);
-        let source = source.ok_or_else(|| "template not found".to_owned());
+        let plain = (model.role() == Some(Role::EncoderDecoder)).then(|| PLAIN_CHAT.to_owned());
+        let source = source.or(plain).ok_or_else(|| "template not found".to_owned());
         let template = source.and_then(|source| ChatTemplate::of(&source.into(), model.vocab()));
 
-        tracing::info!(
-            "Loaded {}: {} threads, {} kernels, a KV pool of {} tokens ({} MiB), up to {} tokens \
-             in a request",
-            located.name,
-            fit.threads,
-            model.isa().map_or("stock", |isa| isa.name()),
-            fit.pool_tokens,
-            fit.pool_bytes >> 20,
-            fit.max_total_tokens,
-        );
-        let trained = model.trained_context();
-        if fit.max_total_tokens > trained {
-            tracing::warn!(
-                "--max-total-tokens is above the {trained} tokens that the model was trained on; \
-                 replies degrade past them"
-            );
-        }
+        announce(&located.name, &model, fit);
         match &template {
+            _ if model.role() == Some(Role::Encoder) => {}
             Err(cause) => tracing::warn!("Chat requests will be refused: {cause}"),
             Ok(template) if template.has_unknown_syntax() => {
                 tracing::warn!(
@@ -167,6 +161,48 @@ impl Loaded {
             grammars,
             states,
         })
+    }
+}
+
+fn check_pooling(model: &Model, wish: Option<Pooling>) -> Result<(), LoadError> {
+    match (wish, model.pooling()) {
+        (Some(Pooling::Rank), None) => {
+            Err(LoadError::Pooling("it has no classifier with one score"))
+        }
+        (Some(_), None) => Err(LoadError::Pooling("it gives no embeddings")),
+        (_, Some(Pooling::Rank)) if model.lacks_pooler() => {
+            tracing::warn!(
+                "This file lacks the pooler that BERT has before its classifier, so its ranking is \
+                 not the original model's; make the file with `tokenloom convert`"
+            );
+            Ok(())
+        }
+        _ => Ok(()),
+    }
+}
+
+fn announce(name: &str, model: &Model, fit: Fit) {
+    let Fit { threads, pool_tokens, max_total_tokens: total, .. } = fit;
+    let kernels = model.isa().map_or("stock", |isa| isa.name());
+    let sizes = match model.pooling().filter(|_| model.role() == Some(Role::Encoder)) {
+        Some(pooling) => format!("{pooling:?} pooling, up to {total} tokens in a text"),
+        None => format!(
+            "a KV pool of {pool_tokens} tokens ({} MiB), up to {total} tokens in a request",
+            fit.pool_bytes >> 20
+        ),
+    };
+    tracing::info!("Loaded {name}: {threads} threads, {kernels} kernels, {sizes}");
+
+    let trained = model.trained_context();
+    let (flag, longest) = match model.role() {
+        Some(Role::EncoderDecoder) => ("--max-input-tokens", fit.max_input_tokens),
+        _ => ("--max-total-tokens", total),
+    };
+    if longest > trained {
+        tracing::warn!(
+            "{flag} is above the {trained} tokens that the model was trained on; replies degrade \
+             past them"
+        );
     }
 }
 

@@ -2,34 +2,41 @@
 
 mod chat;
 mod data;
+mod embed;
 mod error;
 mod generation;
 mod grammar;
 mod load;
 mod open;
 mod request;
+mod rerank;
 mod sampling;
 mod schema;
 mod sequence;
 mod spans;
 mod state;
+mod tasks;
 mod template;
 mod tokenizer;
 mod validate;
+mod word_piece;
 
 pub use chat::{
     Call, Chat, Ending, Message, Part, ReplyParser, Section, Template, Tool, ToolChoice, Tools,
 };
+pub use embed::{EmbedRequest, Embeddings, Input, Usage};
 pub use error::{Count, Error, Invalid};
 pub use generation::Generation;
 pub use load::{Limits, LoadError, Loaded, Options};
 pub use open::OpenError;
 pub use request::{GenerateRequest, Prompt};
+pub use rerank::{Ranked, Ranking, RerankRequest};
 pub use sampling::SamplerOptions;
 pub use schema::close_objects;
 pub use sequence::{Sequence, SequenceError};
 pub use spans::{Specials, Tokenized};
 pub use state::{ContextShift, Start, StateOptions};
+pub use tasks::Task;
 pub use template::{SANDBOX_COMMAND, run_sandbox};
 
 use crate::TokenId;

@@ -41,6 +41,15 @@ pub enum Origin {
 pub enum Overflow {
     Refuse(usize),
     KeepLast(usize),
+    /// The markers that close it stay, and count.
+    KeepFirst(usize),
+}
+
+impl Overflow {
+    /// For a text to embed or to score.
+    pub fn of_text(limit: usize, truncate: bool) -> Overflow {
+        if truncate { Overflow::KeepFirst(limit) } else { Overflow::Refuse(limit) }
+    }
 }
 
 impl Tokenizer {
@@ -94,12 +103,15 @@ impl Tokenizer {
         origin: Origin,
         overflow: Overflow,
     ) -> Result<Vec<TokenId>, Invalid> {
-        let (Overflow::Refuse(limit) | Overflow::KeepLast(limit)) = overflow;
+        let (Overflow::Refuse(limit) | Overflow::KeepLast(limit) | Overflow::KeepFirst(limit)) =
+            overflow;
         let enough = limit + EDGE_TOKENS;
         let mut bytes = enough * BYTES_PER_TOKEN;
         loop {
             let window = match overflow {
-                Overflow::Refuse(_) => &text[..text.floor_char_boundary(bytes)],
+                Overflow::Refuse(_) | Overflow::KeepFirst(_) => {
+                    &text[..text.floor_char_boundary(bytes)]
+                }
                 Overflow::KeepLast(_) => {
                     &text[text.floor_char_boundary(text.len().saturating_sub(bytes))..]
                 }
@@ -125,7 +137,12 @@ impl Tokenizer {
                 return Err(Invalid::PromptLength { limit, given });
             }
             Overflow::KeepLast(limit) => drop(tokens.drain(self.excess(&tokens, limit))),
-            Overflow::Refuse(_) => {}
+            Overflow::KeepFirst(limit) if tokens.len() > limit => {
+                let (_, closing) = self.model.vocab().frame();
+                let kept = if tokens.ends_with(&closing) { closing.len().min(limit) } else { 0 };
+                tokens.drain(limit - kept..tokens.len() - kept);
+            }
+            Overflow::Refuse(_) | Overflow::KeepFirst(_) => {}
         }
         Ok(tokens)
     }

@@ -22,6 +22,7 @@ impl Loaded {
         request: GenerateRequest,
         permit: OwnedSemaphorePermit,
     ) -> Result<(Request, Option<Opened>, usize, ReplyParser), Error> {
+        self.check_model(&request)?;
         let state = self.stateful(&request)?;
         let GenerateRequest { sampling, logprobs, mut stops, cache_scope, .. } = request;
         self.check_sampling(&sampling)?;

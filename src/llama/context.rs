@@ -32,7 +32,7 @@ pub struct Row {
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("llama.cpp could not compute a step: {0}")]
-pub struct DecodeError(String);
+pub struct DecodeError(pub(super) String);
 
 /// A llama.cpp context. Methods panic on an argument that would make llama.cpp abort.
 pub struct Context {
@@ -55,6 +55,14 @@ impl Context {
     pub const MAX_SEQUENCES: usize = 256;
 
     pub fn new(model: Arc<Model>, options: ContextOptions) -> Result<Context, Error> {
+        Context::adjusted(model, options, |_| ())
+    }
+
+    pub(super) fn adjusted(
+        model: Arc<Model>,
+        options: ContextOptions,
+        adjust: impl FnOnce(&mut sys::llama_context_params),
+    ) -> Result<Context, Error> {
         let ContextOptions { cells, sequences, rows, threads } = options;
         assert!(sequences <= rows && rows <= cells, "{options:?}");
         let failed = |cause| Error::Context { cells, cause };
@@ -67,6 +75,7 @@ impl Context {
         params.kv_unified = true;
         params.no_perf = true;
         model.settings.apply_to_context(&mut params);
+        adjust(&mut params);
 
         // SAFETY: the context keeps the model alive.
         let create = || NonNull::new(unsafe { sys::llama_init_from_model(model.raw(), params) });
@@ -92,6 +101,14 @@ impl Context {
 
     pub fn options(&self) -> ContextOptions {
         self.options
+    }
+
+    /// Lets the threads of stock kernels sleep until the next call, where they would spin.
+    pub fn rest(&self) {
+        if !self.threads.is_null() {
+            // SAFETY: the pool is live, and locks what this changes.
+            unsafe { sys::ggml_threadpool_pause(self.threads) };
+        }
     }
 
     /// Chooses the adapter for the steps to come. A change costs some milliseconds.
@@ -229,6 +246,10 @@ impl Context {
     pub(super) fn id(&self, sequence: usize) -> sys::llama_seq_id {
         assert!(sequence < self.options.sequences, "sequence {sequence} is out of range");
         sequence as i32
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::llama_context {
+        self.raw.as_ptr()
     }
 
     fn memory(&self) -> sys::llama_memory_t {

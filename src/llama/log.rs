@@ -6,9 +6,11 @@ use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 
 /// Words of warnings that tell of no fault.
-const NEEDLESS: [&str; 3] = [
+const NEEDLESS: [&str; 4] = [
     // It takes the whole pool for one sequence's, and compares that with the model's context.
     "n_ctx_seq",
+    // The pooling is done on our side.
+    "model default pooling_type",
     // Every BERT, and every T5.
     "special_eos_id is not in special_eog_ids",
     "missing newline token",

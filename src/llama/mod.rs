@@ -6,23 +6,31 @@
 mod batch;
 mod cells;
 mod context;
+mod encoder;
+mod encoder_decoder;
 pub mod gguf;
 mod log;
 mod model;
+mod pass;
 mod placement;
 mod projector;
 mod quantize;
 #[cfg(test)]
 pub(crate) mod reference;
+mod role;
 mod settings;
+mod table;
 mod vocab;
 
 pub use cells::{CellLayout, Cells};
 pub use context::{Context, ContextOptions, DecodeError, Row};
+pub use encoder::{Encoder, Room, Span, Text, normalize};
+pub use encoder_decoder::{EncoderDecoder, Source};
 pub use model::{Kernels, Model};
 pub use placement::Placed;
 pub use projector::{Part, Projector, ProjectorError, ProjectorOptions, Tile, Tiles};
 pub use quantize::{Quantization, UnknownQuantization};
+pub use role::{Pooling, Role};
 pub use settings::{CacheType, Gpu, Numa, RopeScaling, Settings, Split};
 pub use vocab::Vocab;
 

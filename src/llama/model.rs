@@ -1,7 +1,7 @@
 //! A loaded model: its weights, its vocabulary and its facts.
 
 use super::gguf::Header;
-use super::{Error, Settings, Vocab, log, sys};
+use super::{Error, Role, Settings, Vocab, log, sys};
 use crate::device::DeviceBox;
 use crate::kernels::Isa;
 use std::ffi::{CStr, CString};
@@ -197,16 +197,17 @@ impl Model {
 
     /// Whether the model continues a prompt token by token, as a plain decoder does.
     pub fn generates_text(&self) -> bool {
-        self.ask(sys::llama_model_has_decoder)
-            && !self.ask(sys::llama_model_has_encoder)
-            && !self.ask(sys::llama_model_is_diffusion)
-            && self.architecture_value("attention.causal") != Some(false)
+        self.role() == Some(Role::Decoder)
     }
 
     /// An upper estimate of what one token takes in the KV pool.
     pub fn cell_bytes(&self) -> u64 {
         if self.ask(sys::llama_model_is_recurrent) {
             return 0;
+        }
+        // An encoder has no pool, but llama.cpp keeps a row of logits for each token of a text.
+        if self.role() == Some(Role::Encoder) && !self.reads_in_parts() {
+            return (self.vocab.size() * size_of::<f32>()) as u64;
         }
         let heads = self.count(sys::llama_model_n_head).max(1);
         let head_size = |key| {
@@ -224,12 +225,15 @@ impl Model {
         self.metadata(&format!("{architecture}.{key}"))?.parse().ok()
     }
 
-    fn ask<T>(&self, getter: unsafe extern "C" fn(*const sys::llama_model) -> T) -> T {
+    pub(super) fn ask<T>(&self, getter: unsafe extern "C" fn(*const sys::llama_model) -> T) -> T {
         // SAFETY: a getter only reads the model.
         unsafe { getter(self.raw()) }
     }
 
-    fn count(&self, getter: unsafe extern "C" fn(*const sys::llama_model) -> i32) -> usize {
+    pub(super) fn count(
+        &self,
+        getter: unsafe extern "C" fn(*const sys::llama_model) -> i32,
+    ) -> usize {
         self.ask(getter).try_into().unwrap_or(0)
     }
 

@@ -1,6 +1,6 @@
 //! llama.cpp's options for holding a model and its KV pool.
 
-use super::sys;
+use super::{Pooling, sys};
 use std::num::{NonZeroU16, NonZeroU32};
 
 /// How a model is loaded, and how its contexts compute.
@@ -22,6 +22,8 @@ pub struct Settings {
     pub physical_batch: Option<NonZeroU32>,
     /// Replaces the file's scaling, and stretches its context by the factor.
     pub rope: Option<(RopeScaling, f32)>,
+    /// Replaces the file's.
+    pub pooling: Option<Pooling>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

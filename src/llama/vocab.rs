@@ -10,6 +10,9 @@ use std::ops::Range;
 /// Many pre-tokenizers run on `std::regex`, which recurses for each character that it matches.
 const STACK_PER_BYTE: usize = 4096;
 const BASE_STACK: usize = 256 << 10;
+/// The kinds of token that `transformers` leaves out of a text.
+const SPECIAL: sys::llama_token_attr =
+    sys::LLAMA_TOKEN_ATTR_CONTROL | sys::LLAMA_TOKEN_ATTR_UNKNOWN;
 
 unsafe extern "C" {
     /// `llama_tokenize`, but it returns `i32::MIN` where that would throw.
@@ -58,7 +61,7 @@ impl Vocab {
                 })
                 .unwrap_or_default()
                 .into(),
-                special: sys::llama_vocab_is_control(raw, id),
+                special: sys::llama_vocab_get_attr(raw, id) & SPECIAL != 0,
                 ends_generation: sys::llama_vocab_is_eog(raw, id),
             };
             (0..count).map(entry).collect()
@@ -146,6 +149,29 @@ impl Vocab {
         })
     }
 
+    /// Whether it is of BERT's kind.
+    pub fn is_word_piece(&self) -> bool {
+        // SAFETY: only reads the vocabulary.
+        unsafe { sys::llama_vocab_type(self.raw) == sys::LLAMA_VOCAB_TYPE_WPM }
+    }
+
+    /// The markers that the model wants before a raw text, and after it.
+    pub fn frame(&self) -> (Vec<TokenId>, Vec<TokenId>) {
+        let mut tokens = self.tokenize_piece("", true, false).unwrap_or_default();
+        let opens_with_bos = tokens.first().copied() == self.bos() && !tokens.is_empty();
+        let closing = tokens.split_off(opens_with_bos.into());
+        (tokens, closing)
+    }
+
+    /// What comes between two texts, after the markers that close the first.
+    pub fn separator(&self) -> Option<TokenId> {
+        // SAFETY: both only read the vocabulary.
+        let (wanted, token) =
+            unsafe { (sys::llama_vocab_get_add_sep(self.raw), sys::llama_vocab_sep(self.raw)) };
+        // BERT's closes every text.
+        token.try_into().ok().filter(|_| wanted && !self.is_word_piece())
+    }
+
     /// Splits `text` into tokens. `add_special` adds the markers, such as BOS, that the model wants
     /// around a raw prompt; `parse_special` reads markers that the text spells out. There are no
     /// tokens if the vocabulary cannot spell the text.
@@ -161,9 +187,7 @@ impl Vocab {
         add_special: bool,
         parse_special: bool,
     ) -> Option<Vec<TokenId>> {
-        let mut tokens = self.tokenize_piece("", add_special, false)?;
-        let opens_with_bos = tokens.first().copied() == self.bos() && !tokens.is_empty();
-        let closing = tokens.split_off(opens_with_bos.into());
+        let (mut tokens, closing) = if add_special { self.frame() } else { Default::default() };
         let mut pieces = parts.into_iter().flat_map(pieces::cut);
         tokens.extend(self.tokenize_piece(pieces.next().unwrap_or(""), false, parse_special)?);
         for piece in pieces {
@@ -178,7 +202,7 @@ impl Vocab {
         let mut tokens = self.tokenize_piece(piece, false, parse_special)?;
         let spelled = tokens.iter().flat_map(|&token| self.bytes(token));
         let spaces = piece.bytes().take_while(|&byte| byte == b' ').count();
-        if spelled.take_while(|&&byte| byte == b' ').count() <= spaces {
+        if self.is_word_piece() || spelled.take_while(|&&byte| byte == b' ').count() <= spaces {
             return Some(tokens);
         }
         match piece.strip_prefix(' ').filter(|word| word.starts_with(char::is_alphanumeric)) {
@@ -186,7 +210,9 @@ impl Vocab {
             None => {
                 let rest = &self.bytes(tokens[0])[1..];
                 let by_byte = rest.iter().map(|&byte| self.byte_tokens[byte as usize]);
-                tokens.splice(..1, by_byte.collect::<Option<Vec<_>>>()?);
+                // T5's has no tokens for bytes, and so keeps the space.
+                let first = by_byte.collect::<Option<Vec<_>>>().unwrap_or(vec![tokens[0]]);
+                tokens.splice(..1, first);
                 Some(tokens)
             }
         }

@@ -1,6 +1,6 @@
 //! Threads, the KV pool and token limits that follow the model and the host.
 
-use crate::llama::Model;
+use crate::llama::{Model, Role};
 use std::num::NonZeroUsize;
 use std::thread;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
@@ -11,6 +11,8 @@ const POOL_STEP: usize = 256;
 const POOL_SHARE: u64 = 8;
 /// The default pool has no more cells than this, since llama.cpp scans them all at each step.
 const DEFAULT_MAX_CELLS: usize = 32_768;
+/// The same for an encoder-decoder model, whose pool holds only replies.
+const DEFAULT_REPLY_CELLS: usize = 8192;
 
 /// What the operator has fixed. The rest is chosen.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,6 +33,8 @@ pub struct Fit {
     /// Of one request: its prompt and its reply together.
     pub max_total_tokens: usize,
     pub max_input_tokens: usize,
+    /// Of a text to embed, or of a query with a document.
+    pub max_text_tokens: usize,
 }
 
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
@@ -41,6 +45,8 @@ pub enum FitError {
     TotalOverPool(usize, usize),
     #[error("--max-input-tokens {0} leaves no room for a reply within {1} total tokens")]
     InputOverTotal(usize, usize),
+    #[error("--max-input-tokens {0} is more than the {1} tokens that a text can have")]
+    InputOverText(usize, usize),
     #[error(
         "the weights ({} MiB) and a KV pool of {tokens} tokens ({} MiB) do not fit in {} MiB of \
          memory", .weights >> 20, .pool >> 20, .memory >> 20
@@ -54,6 +60,9 @@ pub struct Needs {
     weight_bytes: u64,
     cell_bytes: u64,
     trained_context: usize,
+    /// No text can be longer.
+    positions: usize,
+    role: Role,
 }
 
 impl Needs {
@@ -63,6 +72,18 @@ impl Needs {
             weight_bytes: model.weight_bytes() + draft.map_or(0, Model::weight_bytes),
             cell_bytes: model.cell_bytes() + draft.map_or(0, Model::cell_bytes),
             trained_context: model.trained_context(),
+            positions: model.learned_positions().unwrap_or(usize::MAX),
+            role: model.role().unwrap_or(Role::Decoder),
+        }
+    }
+
+    /// The longest request, and the largest pool, that are chosen unasked.
+    fn defaults(self) -> (usize, usize) {
+        let trained = self.trained_context;
+        match self.role {
+            Role::Decoder => (trained, DEFAULT_MAX_CELLS),
+            Role::EncoderDecoder => (2 * trained, DEFAULT_REPLY_CELLS),
+            Role::Encoder => (trained, trained.next_multiple_of(POOL_STEP).min(DEFAULT_MAX_CELLS)),
         }
     }
 }
@@ -94,20 +115,28 @@ impl Wishes {
             [self.threads, self.pool_tokens, self.max_total_tokens, self.max_input_tokens]
                 .map(|wish| wish.map(NonZeroUsize::get));
 
+        let (longest, most_cells) = needs.defaults();
         let pool = pool.unwrap_or_else(|| {
             let spare = host.memory_bytes.saturating_sub(needs.weight_bytes);
             let budget = (host.memory_bytes / POOL_SHARE).min(spare / 2);
-            let cells = (budget / needs.cell_bytes.max(1)).min(DEFAULT_MAX_CELLS as u64) as usize;
+            let cells = (budget / needs.cell_bytes.max(1)).min(most_cells as u64) as usize;
             let longest_wish = total.or(input.map(|input| input.saturating_add(1)));
             (cells - cells % POOL_STEP).max(longest_wish.unwrap_or(POOL_STEP))
         });
-        let total = total.unwrap_or(pool.min(needs.trained_context));
+        let total = total.unwrap_or(pool.min(longest)).min(needs.positions);
         if total > pool {
             return Err(FitError::TotalOverPool(total, pool));
         }
-        let input = input.unwrap_or(total.saturating_sub(1).max(1));
-        if input >= total {
-            return Err(FitError::InputOverTotal(input, total));
+        let input = input.unwrap_or(match needs.role {
+            Role::Decoder => total.saturating_sub(1).max(1),
+            Role::EncoderDecoder => total.saturating_sub(1).min(needs.trained_context).max(1),
+            Role::Encoder => total,
+        });
+        match needs.role {
+            Role::Encoder if input > total => return Err(FitError::InputOverText(input, total)),
+            Role::Encoder => {}
+            _ if input >= total => return Err(FitError::InputOverTotal(input, total)),
+            _ => {}
         }
 
         let tokens = pool.checked_next_multiple_of(POOL_STEP).unwrap_or(pool);
@@ -116,12 +145,17 @@ impl Wishes {
         if weights.saturating_add(pool) > memory {
             return Err(FitError::OutOfMemory { weights, tokens, pool, memory });
         }
+        // A decoder embeds in a second pool, which may take half of the memory that is left.
+        let spare_cells = (memory - weights - pool) / 2 / needs.cell_bytes.max(1);
+        let text =
+            if needs.role == Role::Decoder { input.min(spare_cells as usize) } else { input };
         Ok(Fit {
             threads: threads.unwrap_or(host.cores),
             pool_tokens: tokens,
             pool_bytes: pool,
             max_total_tokens: total,
             max_input_tokens: input,
+            max_text_tokens: text,
         })
     }
 }
@@ -131,7 +165,13 @@ mod tests {
     use super::*;
 
     const GIB: u64 = 1 << 30;
-    const NEEDS: Needs = Needs { weight_bytes: GIB, cell_bytes: 1 << 17, trained_context: 8192 };
+    const NEEDS: Needs = Needs {
+        weight_bytes: GIB,
+        cell_bytes: 1 << 17,
+        trained_context: 8192,
+        positions: usize::MAX,
+        role: Role::Decoder,
+    };
 
     fn fit(memory_bytes: u64, [pool, total, input]: [usize; 3]) -> Result<[usize; 3], FitError> {
         let [pool_tokens, max_total_tokens, max_input_tokens] =
@@ -152,6 +192,20 @@ mod tests {
     fn the_default_pool_grows_to_hold_the_longest_request() {
         assert_eq!(fit(2 * GIB, [0, 5000, 0]), Ok([5120, 5000, 4999]));
         assert_eq!(fit(2 * GIB, [0, 0, 3000]), Ok([3072, 3001, 3000]));
+    }
+
+    #[test]
+    fn each_role_has_its_own_lengths() {
+        let lengths = |role, trained_context, memory_bytes| {
+            let needs = Needs { role, trained_context, ..NEEDS };
+            let fit = Wishes::default().fit(needs, Host { cores: 4, memory_bytes }).unwrap();
+            [fit.pool_tokens, fit.max_total_tokens, fit.max_input_tokens, fit.max_text_tokens]
+        };
+        assert_eq!(lengths(Role::Encoder, 512, 16 * GIB), [512; 4]);
+        assert_eq!(lengths(Role::Encoder, 8192, 2 * GIB), [2048; 4]);
+        assert_eq!(lengths(Role::EncoderDecoder, 512, 16 * GIB), [8192, 1024, 512, 512]);
+        assert_eq!(lengths(Role::Decoder, 8192, 16 * GIB), [16_384, 8192, 8191, 8191]);
+        assert_eq!(lengths(Role::Decoder, 8192, GIB + GIB / 4), [1024, 1024, 1023, 512]);
     }
 
     #[test]

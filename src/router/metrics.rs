@@ -1,11 +1,11 @@
 //! The router's metrics, with TGI's names and buckets.
 
 use super::replies::Timing;
-use crate::engine::Generation;
+use crate::engine::{Generation, Usage};
 use crate::model::fit::Fit;
 use metrics::{counter, gauge, histogram};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const INPUT_LENGTH: &str = "tgi_request_input_length";
 const MAX_NEW_TOKENS: &str = "tgi_request_max_new_tokens";
@@ -75,14 +75,27 @@ pub(super) fn dropped(requests: usize) {
     }
 }
 
+/// A request to embed or to rerank has its answer.
+pub(super) fn encoded(arrived: Instant, Usage { tokens, queued, started }: Usage) {
+    histogram!(INPUT_LENGTH).record(tokens as f64);
+    let inference = started.elapsed();
+    let (total, validation, queue) = (arrived.elapsed(), queued - arrived, started - queued);
+    let per_token = inference / tokens as u32;
+    finished(&Timing { total, validation, queue, inference, per_token }, 0);
+}
+
 pub(super) fn succeeded(timing: &Timing, generated_tokens: usize) {
-    counter!("tgi_request_success").increment(1);
     histogram!(GENERATED_TOKENS).record(generated_tokens as f64);
+    histogram!("tgi_request_mean_time_per_token_duration").record(timing.per_token);
+    finished(timing, generated_tokens);
+}
+
+fn finished(timing: &Timing, generated_tokens: usize) {
+    counter!("tgi_request_success").increment(1);
     histogram!("tgi_request_duration").record(timing.total);
     histogram!("tgi_request_validation_duration").record(timing.validation);
     histogram!("tgi_request_queue_duration").record(timing.queue);
     histogram!("tgi_request_inference_duration").record(timing.inference);
-    histogram!("tgi_request_mean_time_per_token_duration").record(timing.per_token);
     tracing::info!(
         total_time = ?timing.total,
         validation_time = ?timing.validation,

@@ -6,6 +6,7 @@ mod body;
 mod conversation;
 mod data;
 mod docs;
+mod encode;
 mod failure;
 mod grammar;
 mod metrics;
@@ -108,6 +109,8 @@ pub fn routes(engine: Engine, metrics: Metrics, options: Options) -> Router {
         .route("/v1/chat/completions", post(openai::chat))
         .route("/v1/completions", post(openai::completions))
         .route("/v1/responses", post(openai::responses))
+        .route("/v1/embeddings", post(encode::embeddings))
+        .route("/v1/rerank", post(encode::rerank))
         .route("/v1/messages", post(anthropic::messages))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/states", get(state::list))

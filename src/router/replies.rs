@@ -43,7 +43,7 @@ pub fn refused(failure: Failure) -> Failure {
     counted(failure, 1)
 }
 
-fn counted(failure: Failure, requests: usize) -> Failure {
+pub fn counted(failure: Failure, requests: usize) -> Failure {
     metrics::failed(failure.cause().label(), requests);
     // Only the kind: a message may quote a prompt or a reply.
     if let cause @ (Cause::Generation | Cause::Incomplete) = failure.cause() {
@@ -65,9 +65,9 @@ impl Replies {
             return Err(counted(Failure::invalid(cause), count));
         }
         let started = try_join_all(requests.into_iter().map(|request| engine.generate(request)));
-        let mut validating = Validating(count);
+        let mut unanswered = Unanswered(count);
         let started = started.await;
-        validating.0 = 0;
+        unanswered.0 = 0;
         let started = started.map_err(|error| counted(error.into(), count))?;
         started.iter().for_each(metrics::validated);
         let prompt_characters = started.iter().map(|one| one.prompt_characters).sum();
@@ -166,10 +166,10 @@ impl Drop for Replies {
     }
 }
 
-/// So many requests, whose caller may leave before they have started.
-struct Validating(usize);
+/// So many requests, whose caller may leave before the engine has answered.
+pub struct Unanswered(pub usize);
 
-impl Drop for Validating {
+impl Drop for Unanswered {
     fn drop(&mut self) {
         metrics::dropped(self.0);
     }

@@ -1,7 +1,7 @@
 //! The flags that become llama.cpp's own options.
 
 use super::either;
-use crate::llama::{CacheType, Gpu, Numa, RopeScaling, Settings, Split};
+use crate::llama::{CacheType, Gpu, Numa, Pooling, RopeScaling, Settings, Split};
 use clap::builder::BoolishValueParser;
 use std::num::{NonZeroU16, NonZeroU32};
 use tracing::warn;
@@ -40,6 +40,9 @@ pub struct LlamaArgs {
     /// How many times the model's context is stretched
     #[arg(long, env, value_name = "FACTOR", value_parser = factor)]
     rope_factor: Option<f32>,
+    /// How a text's tokens become one vector [default: the model's own, or else mean]
+    #[arg(long, env, value_enum, ignore_case = true)]
+    pooling: Option<Pooling>,
     /// Layers to compute on a GPU, if llama.cpp was built for one
     #[arg(long, env, value_name = "N", default_value_t = 0)]
     n_gpu_layers: u16,
@@ -86,6 +89,7 @@ impl LlamaArgs {
             disable_mmap: self.disable_mmap,
             mlock: self.use_mlock,
             numa: self.numa,
+            pooling: self.pooling,
             key_type: self.type_k,
             value_type: self.type_v,
             disable_flash_attention: self.disable_flash_attention,

@@ -38,7 +38,10 @@ impl Error {
         };
         let code = match &self.0 {
             Failure::Engine(engine::Error::Invalid(
-                Invalid::PromptLength { .. } | Invalid::TotalLength { .. },
+                Invalid::PromptLength { .. }
+                | Invalid::TotalLength { .. }
+                | Invalid::TextLength { .. }
+                | Invalid::QueryLength { .. },
             )) => "context_length_exceeded",
             other => other.cause().label(),
         };

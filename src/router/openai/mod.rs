@@ -9,6 +9,7 @@ mod responses;
 mod tools;
 
 pub use chat::conversation;
+pub use error::Error;
 pub use options::Options;
 
 use super::body::Body;
@@ -21,7 +22,6 @@ use axum::extract::Request;
 use axum::http::header::USER_AGENT;
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use error::Error;
 use reply::{Piece, Writer};
 use serde::Serialize;
 use serde_json::Value;

@@ -59,6 +59,7 @@ impl Setup {
             pool_bytes: 0,
             max_total_tokens: self.cells,
             max_input_tokens: self.cells - 1,
+            max_text_tokens: self.cells - 1,
         };
         let batching = Batching { speculate: self.speculate, ..Batching::default() };
         LlamaBackend::start(self.model, self.draft, fit, batching).await
