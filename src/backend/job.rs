@@ -2,14 +2,16 @@
 
 use super::Shift;
 use super::draft::Guesses;
+use super::images::{is_stand_in, place};
 use super::request::{Event, FinishReason, GenerationError, Request, Summary, Token};
 use super::state::{Restored, Save};
 use super::telemetry::InTransit;
 use crate::TokenId;
 use crate::decode::{Choice, ReplyText, Sampler};
-use crate::llama::{Context, Model, Vocab};
+use crate::llama::{Context, Model, Tile, Vocab};
 use crate::schedule::{Restore, Sequence, Slot};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
@@ -17,8 +19,8 @@ type Outcome = Result<Event, GenerationError>;
 
 /// A request on its way to the worker.
 pub struct Submission {
-    request: Request,
-    events: mpsc::UnboundedSender<Outcome>,
+    pub request: Request,
+    pub events: mpsc::UnboundedSender<Outcome>,
     queued: Instant,
     _in_transit: InTransit,
 }
@@ -46,6 +48,8 @@ impl Submission {
         let (length, brought) =
             (request.prompt.len(), request.restored.as_ref().map(Restored::length));
         let longest = request.shift.map_or(length.saturating_add(request.max_new_tokens), |s| s.at);
+        let text = Vec::from_iter(request.prompt.iter().copied().filter(|&id| !is_stand_in(id)));
+        let tiles = place(&request.prompt, &request.images);
         let fault = if request.prompt.is_empty() || request.max_new_tokens == 0 {
             Some("it has no prompt, or asks for no tokens")
         } else if longest > cells {
@@ -54,12 +58,14 @@ impl Submission {
             Some("its context shift is impossible, or overdue")
         } else if brought.is_some_and(|brought| brought >= length || request.score_prompt) {
             Some("its saved cells cover tokens whose logits it needs")
-        } else if !model.generates_text()
+        } else if (!model.generates_text() || !request.images.is_empty())
             && (request.score_prompt || request.shift.is_some() || request.save.is_some())
         {
-            Some("only a decoder scores its prompt, shifts its context or saves its state")
-        } else if request.prompt.iter().chain(biased).any(|&id| id as usize >= vocab.size()) {
+            Some("only a decoder's prompt of text can be scored, shifted or saved")
+        } else if text.iter().chain(biased).any(|&id| id as usize >= vocab.size()) {
             Some("a token id is not in the vocabulary")
+        } else if tiles.is_none() {
+            Some("its prompt does not match its images")
         } else if request.adapter.is_some_and(|adapter| adapter >= model.adapter_count()) {
             Some("its adapter is not loaded")
         } else {
@@ -73,7 +79,7 @@ impl Submission {
         let Request { prompt, sampling, logprobs, grammar, .. } = request;
         // An encoder's prompt is no part of the text that the reply goes on with.
         let continues = model.generates_text();
-        let history = if continues { &prompt[..] } else { &[] };
+        let history = if continues { &text[..] } else { &[] };
         let job = Job {
             drops_space: !continues && grammar.is_none(),
             events,
@@ -83,6 +89,7 @@ impl Submission {
                 Choice { token: prompt[0], logprob: None, top: Vec::new() };
                 request.score_prompt.into()
             ],
+            tiles: tiles.unwrap_or_default(),
             guesses: Guesses::default(),
             max_new_tokens: request.max_new_tokens,
             generated_tokens: 0,
@@ -118,6 +125,8 @@ pub struct Job {
     drops_space: bool,
     /// Those found so far, if they are wanted and not yet sent.
     prompt_scores: Vec<Choice>,
+    /// Of the prompt's images, each with its first position. A preempted job needs them again.
+    pub tiles: Vec<(usize, Arc<Tile>)>,
     pub guesses: Guesses,
     max_new_tokens: usize,
     generated_tokens: usize,

@@ -3,6 +3,7 @@
 mod batcher;
 mod cache;
 mod draft;
+mod images;
 mod job;
 mod request;
 mod shift;
@@ -14,14 +15,17 @@ mod waves;
 mod worker;
 
 pub use cache::CacheStatus;
+pub use images::{Picture, Shown, is_stand_in};
 pub use request::{CacheScope, Event, FinishReason, GenerationError, Request, Summary, Token};
 pub use shift::Shift;
 pub use texts::{EncodeRequest, Encoded, Encoding};
+pub(crate) use worker::STEP_ROWS;
 
 use crate::llama::{self, Model};
 use crate::model::fit::Fit;
 use async_trait::async_trait;
 use cache::CacheCall;
+use images::Detour;
 use job::Submission;
 use std::sync::Arc;
 use std::time::Duration;
@@ -96,6 +100,7 @@ pub struct LlamaBackend {
     submissions: mpsc::UnboundedSender<Submission>,
     /// All but replies go straight here. For texts, a wait could take longer than their pass.
     worker: mpsc::UnboundedSender<Message>,
+    images: Detour,
 }
 
 impl LlamaBackend {
@@ -108,8 +113,8 @@ impl LlamaBackend {
     ) -> Result<LlamaBackend, StartError> {
         let worker = thread::spawn(model, draft_model, fit, batching).await?;
         let (submissions, arrivals) = mpsc::unbounded_channel();
-        tokio::spawn(batcher::run(arrivals, worker.clone(), worker::STEP_ROWS, batching.timeout));
-        Ok(LlamaBackend { submissions, worker })
+        tokio::spawn(batcher::run(arrivals, worker.clone(), STEP_ROWS, batching.timeout));
+        Ok(LlamaBackend { submissions, images: Detour::new(worker.clone()), worker })
     }
 }
 
@@ -117,7 +122,11 @@ impl LlamaBackend {
 impl Backend for LlamaBackend {
     fn schedule(&self, request: Request) -> Result<EventStream, GenerationError> {
         let (submission, events) = Submission::new(request);
-        self.submissions.send(submission).map_err(|_| GenerationError::WorkerStopped)?;
+        if submission.request.images.is_empty() {
+            self.submissions.send(submission).map_err(|_| GenerationError::WorkerStopped)?;
+        } else {
+            self.images.submit(submission);
+        }
         Ok(UnboundedReceiverStream::new(events))
     }
 

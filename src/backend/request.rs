@@ -1,10 +1,10 @@
 //! The plain data that goes into a backend, and that comes out.
 
-use super::Shift;
 use super::state::{Restored, Save, StateError};
+use super::{Shift, Shown};
 use crate::TokenId;
 use crate::decode::{Choice, ChoiceError, Grammar, Logprobs, Sampling, Scored, Stops};
-use crate::llama::DecodeError;
+use crate::llama::{DecodeError, ProjectorError};
 use crate::schedule::Scope;
 use std::time::{Duration, Instant};
 use tokio::sync::OwnedSemaphorePermit;
@@ -14,6 +14,8 @@ use tokio::sync::OwnedSemaphorePermit;
 #[derive(Default)]
 pub struct Request {
     pub prompt: Vec<TokenId>,
+    /// In the order that the prompt has their [tokens](super::Picture::tokens).
+    pub images: Vec<Shown>,
     /// At least 1. An end-of-generation token counts.
     pub max_new_tokens: usize,
     pub sampling: Sampling,
@@ -34,7 +36,7 @@ pub struct Request {
 }
 
 /// Requests share cached prefixes only within one scope.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct CacheScope(pub(super) Scope);
 
 impl CacheScope {
@@ -99,6 +101,8 @@ pub struct Summary {
 pub enum GenerationError {
     #[error(transparent)]
     Decode(#[from] DecodeError),
+    #[error(transparent)]
+    Image(#[from] ProjectorError),
     #[error(transparent)]
     Choice(#[from] ChoiceError),
     #[error(transparent)]

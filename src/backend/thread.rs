@@ -1,7 +1,8 @@
 //! The one thread that computes. Pools of threads that spin on the same cores stall each other,
-//! so replies and texts take turns on it.
+//! so replies, texts and images take turns on it.
 
 use super::cache::CacheCall;
+use super::images::ImageOrder;
 use super::job::Submission;
 use super::texts::{Order, Texts};
 use super::waves::Waves;
@@ -9,6 +10,7 @@ use super::worker::Worker;
 use super::{Batching, StartError};
 use crate::llama::{Model, Role};
 use crate::model::fit::Fit;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::thread;
 use tokio::sync::{mpsc, oneshot};
@@ -17,6 +19,7 @@ pub enum Message {
     Replies(Vec<Submission>),
     Texts(Order),
     Cache(CacheCall),
+    Image(ImageOrder),
 }
 
 /// What computes replies, a step at a time.
@@ -59,6 +62,7 @@ struct Work {
     /// An encoder has none.
     generator: Option<Box<dyn Generator>>,
     texts: Texts,
+    images: VecDeque<ImageOrder>,
 }
 
 impl Work {
@@ -81,20 +85,37 @@ impl Work {
             }
             (None, _) => return Err(StartError::Unsupported),
         };
-        Ok(Work { generator, texts })
+        Ok(Work { generator, texts, images: VecDeque::new() })
     }
 
     fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
         loop {
-            if self.texts.is_idle() && self.generator.iter().all(|generator| generator.is_idle()) {
+            if self.is_idle() && self.images.is_empty() {
                 let Some(message) = inbox.blocking_recv() else { return };
                 self.accept(message);
             }
-            while let Ok(message) = inbox.try_recv() {
-                self.accept(message);
+            match self.images.pop_front() {
+                None => self.turn(&mut inbox),
+                Some(image) => image.run(|| {
+                    self.turn(&mut inbox);
+                    self.texts.rest();
+                    self.generator.iter().for_each(|generator| generator.rest());
+                    !self.is_idle()
+                }),
             }
-            self.step();
         }
+    }
+
+    /// Whether there is no step to take. Images take none.
+    fn is_idle(&self) -> bool {
+        self.texts.is_idle() && self.generator.iter().all(|generator| generator.is_idle())
+    }
+
+    fn turn(&mut self, inbox: &mut mpsc::UnboundedReceiver<Message>) {
+        while let Ok(message) = inbox.try_recv() {
+            self.accept(message);
+        }
+        self.step();
     }
 
     fn accept(&mut self, message: Message) {
@@ -102,6 +123,7 @@ impl Work {
             (Message::Texts(order), _) => self.texts.accept(order),
             (Message::Cache(call), Some(generator)) => generator.answer(call),
             (Message::Cache(call), None) => call.answer_empty(),
+            (Message::Image(order), _) => self.images.push_back(order),
             (Message::Replies(group), Some(generator)) => generator.accept(group),
             (Message::Replies(group), None) => {
                 group.into_iter().for_each(|one| one.refuse("the model does not generate text"));

@@ -6,7 +6,7 @@ use super::job::{Job, Submission};
 use super::telemetry::{self, Load, Step};
 use super::thread::Generator;
 use super::{Batching, StartError};
-use crate::llama::{Context, ContextOptions, Model, Row};
+use crate::llama::{Context, ContextOptions, Model, Placed, Row};
 use crate::model::fit::Fit;
 use crate::schedule::{Capacity, Chunk, Memory, Plan, Scheduler, Slot};
 use std::sync::Arc;
@@ -122,30 +122,44 @@ impl Generator for Worker {
 
 impl Worker {
     fn compute(&mut self, chunks: &[Chunk], step: &mut Step) {
-        let rows = self.rows(chunks);
-        let outcome = self.context.decode(&rows);
+        let (rows, tiles) = (self.rows(chunks), self.tiles(chunks));
+        let outcome = self.context.decode_with(&rows, &tiles);
         step.forwarded(outcome.is_ok());
-        match (outcome, chunks) {
-            (Ok(()), _) => {
-                let mut first_row = 0;
-                for chunk in chunks {
-                    self.settle(chunk, first_row);
-                    first_row += chunk.positions.len();
-                }
+        let Err(error) = outcome else {
+            let mut first_row = 0;
+            for chunk in chunks {
+                self.settle(chunk, first_row);
+                first_row += chunk.positions.len();
             }
-            // Each alone, so that only the sequence at fault fails.
-            (Err(_), [_, _, ..]) if !self.model.has_running_state() => {
-                chunks.iter().for_each(|c| self.context.truncate(c.slot, c.positions.start));
-                chunks.chunks(1).for_each(|alone| self.compute(alone, step));
-            }
-            (Err(error), _) => {
-                for chunk in chunks {
-                    let sequence = self.scheduler.abandon(chunk.slot, &mut self.context);
-                    self.report_load();
-                    Job::end(sequence, Err(error.clone().into()));
+            return;
+        };
+        // Each alone, so that only the sequence at fault fails, if it can go back to its start.
+        let can_retry = chunks.len() > 1 && !self.model.has_running_state();
+        let (retried, failed): (Vec<_>, Vec<_>) = chunks.iter().cloned().partition(|chunk| {
+            let began =
+                |tile: &Placed| tile.sequence == chunk.slot && tile.start < chunk.positions.start;
+            can_retry && !tiles.iter().any(began)
+        });
+        for chunk in failed {
+            let sequence = self.scheduler.abandon(chunk.slot, &mut self.context);
+            self.report_load();
+            Job::end(sequence, Err(error.clone().into()));
+        }
+        retried.iter().for_each(|chunk| self.context.truncate(chunk.slot, chunk.positions.start));
+        retried.chunks(1).for_each(|alone| self.compute(alone, step));
+    }
+
+    /// Those that the chunks have rows of.
+    fn tiles(&mut self, chunks: &[Chunk]) -> Vec<Placed> {
+        let mut tiles = Vec::new();
+        for Chunk { slot, positions, .. } in chunks {
+            for &(start, ref tile) in &self.scheduler.sequence(*slot).job.tiles {
+                if start < positions.end && positions.start < start + tile.rows() {
+                    tiles.push(Placed { tile: tile.clone(), sequence: *slot, start });
                 }
             }
         }
+        tiles
     }
 
     fn rows(&mut self, chunks: &[Chunk]) -> Vec<Row> {

@@ -1,5 +1,6 @@
 //! The model as data: what its file says, and what it makes of tokens without writing a reply.
 
+use super::images::MARK;
 use super::tokenizer::parts;
 use super::{Chat, Engine, Error, GenerateRequest, Invalid, Loaded};
 use crate::TokenId;
@@ -40,9 +41,10 @@ impl Engine {
         Ok(pieces.flatten().copied().collect())
     }
 
-    /// The prompt that a chat becomes.
+    /// The prompt that a chat becomes, with `<image>` for each image.
     pub async fn render(&self, chat: Chat) -> Result<String, Error> {
-        self.admit(move |loaded, _permit| Ok(parts(&loaded.render(chat)?.0).collect())).await
+        let text = self.admit(move |loaded, _permit| Ok(loaded.render(chat)?.0)).await?;
+        Ok(String::from_iter(parts(&text)).replace(MARK.as_str(), "<image>"))
     }
 
     /// The `top` likeliest tokens after the request's prompt, best first, with the model's own

@@ -1,5 +1,6 @@
 //! Why a request was not taken.
 
+use super::ImageError;
 use super::Task;
 use crate::TokenId;
 use crate::backend::GenerationError;
@@ -88,6 +89,8 @@ pub enum Invalid {
     GrammarsDisabled,
     #[error("grammar is not valid: {what} is over the limit of {limit}")]
     GrammarSize { what: &'static str, limit: usize },
+    #[error(transparent)]
+    Image(#[from] ImageError),
     #[error(transparent)]
     Grammar(#[from] GrammarError),
 }

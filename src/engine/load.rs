@@ -2,6 +2,7 @@
 
 use super::chat::ChatTemplate;
 use super::grammar::Grammars;
+use super::images::{ImageOptions, Images};
 use super::tokenizer::Tokenizer;
 use super::word_piece;
 use crate::backend::Batching;
@@ -28,6 +29,7 @@ pub struct Options {
     pub adapters: Vec<(String, PathBuf)>,
     /// Without it, no state can be saved or restored.
     pub state_dir: Option<StateDir>,
+    pub images: ImageOptions,
     pub wishes: Wishes,
     pub batching: Batching,
     pub limits: Limits,
@@ -60,6 +62,8 @@ impl Default for Limits {
 pub enum LoadError {
     #[error(transparent)]
     Llama(#[from] llama::Error),
+    #[error("{0}")]
+    Images(String),
     #[error(transparent)]
     Fit(#[from] FitError),
     #[error(transparent)]
@@ -84,6 +88,7 @@ pub struct Loaded {
     pub(super) batching: Batching,
     pub(super) model: Arc<Model>,
     pub(super) draft: Option<Arc<Model>>,
+    pub(super) images: Option<Arc<Images>>,
     pub(super) tokenizer: Tokenizer,
     /// A model without a usable template still serves raw prompts.
     pub(super) template: Result<ChatTemplate, String>,
@@ -105,6 +110,7 @@ impl Loaded {
             draft_gguf,
             adapters,
             state_dir,
+            images,
             wishes,
             batching,
             limits,
@@ -120,6 +126,7 @@ impl Loaded {
         let fit = wishes.fit(Needs::of(&model, draft.as_deref()), Host::detect()?)?;
         let open = |dir| Store::new(dir, &model, &located, &adapter_files, fit).map(Arc::new);
         let states = state_dir.map(open).transpose()?;
+        let images = Images::load(images, located.projector, &model, fit)?;
 
         let json = located.tokenizer_json.map(|path| {
             read_tokenizer(&path, &model)
@@ -156,6 +163,7 @@ impl Loaded {
             batching,
             model,
             draft,
+            images,
             tokenizer,
             template,
             grammars,

@@ -6,6 +6,7 @@ mod embed;
 mod error;
 mod generation;
 mod grammar;
+mod images;
 mod load;
 mod open;
 mod request;
@@ -27,6 +28,9 @@ pub use chat::{
 pub use embed::{EmbedRequest, Embeddings, Input, Usage};
 pub use error::{Count, Error, Invalid};
 pub use generation::Generation;
+#[cfg(feature = "fetch")]
+pub use images::Host;
+pub use images::{Image, ImageError, ImageFault, ImageOptions, ProjectorSource};
 pub use load::{Limits, LoadError, Loaded, Options};
 pub use open::OpenError;
 pub use request::{GenerateRequest, Prompt};
@@ -82,9 +86,10 @@ impl Engine {
 
     /// Validates a request and queues it. If too many are in flight, it fails without waiting.
     pub async fn generate(&self, request: impl Into<GenerateRequest>) -> Result<Generation, Error> {
-        let request = request.into();
+        let (permit, mut request) = (self.permit()?, request.into());
+        let images = self.loaded.take_images(&mut request).await?;
         let (mut request, saved, prompt_characters, parser) =
-            self.admit(|loaded, permit| loaded.validate(request, permit)).await?;
+            self.work(permit, |loaded, permit| loaded.validate(request, images, permit)).await?;
         if let Some(saved) = saved {
             self.restore(saved, &mut request).await?;
         }
@@ -105,7 +110,18 @@ impl Engine {
         &self,
         work: impl FnOnce(&Loaded, OwnedSemaphorePermit) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let permit = self.permits.clone().try_acquire_owned().or(Err(Error::Overloaded))?;
+        self.work(self.permit()?, work).await
+    }
+
+    fn permit(&self) -> Result<OwnedSemaphorePermit, Error> {
+        self.permits.clone().try_acquire_owned().or(Err(Error::Overloaded))
+    }
+
+    async fn work<T: Send + 'static>(
+        &self,
+        permit: OwnedSemaphorePermit,
+        work: impl FnOnce(&Loaded, OwnedSemaphorePermit) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
         let validator = self.validators.clone().acquire_owned().await;
         let loaded = self.loaded.clone();
         // The permits move into the task, which runs on even if the caller goes away.

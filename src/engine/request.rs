@@ -58,6 +58,7 @@ impl From<Prompt> for GenerateRequest {
 #[derive(Clone, Debug)]
 pub enum Prompt {
     /// Special tokens that it spells are read as such, and BOS is added if the model wants one.
+    /// `![](URL)` is an [image](super::Image::markdown).
     Text(String),
     /// Special tokens that it spells stay text.
     Chat(Chat),

@@ -1,8 +1,9 @@
 //! A prompt's tokens, each with the part of the text that it stands for.
 
 use super::tokenizer::{Origin, Overflow, parts};
-use super::{Chat, Engine, Error, Invalid, Loaded};
+use super::{Chat, Engine, Error, Image, Invalid, Loaded};
 use crate::TokenId;
+use crate::backend::{Shown, is_stand_in};
 use crate::llama::Vocab;
 use std::ops::Range;
 
@@ -12,7 +13,7 @@ const REACH: usize = 64;
 const ALL: Overflow = Overflow::Refuse(u32::MAX as usize);
 
 pub struct Tokenized {
-    /// After the chat template.
+    /// After the chat template, and without images.
     pub text: String,
     /// Ranges are bytes, widened to whole characters. One that the text does not spell is empty.
     pub tokens: Vec<(TokenId, Range<usize>)>,
@@ -34,17 +35,20 @@ impl Engine {
         text: String,
         truncate: Option<usize>,
     ) -> Result<Tokenized, Error> {
-        self.admit(move |loaded, _permit| {
-            let ids = loaded.tokenizer.encode(&text, Origin::Caller, ALL)?;
-            let mut tokens = align(&text, &ids, loaded.model.vocab());
+        let (permit, mut text) = (self.permit()?, text);
+        let images = Image::extract(&mut text, self.loaded.takes_images());
+        let images = self.loaded.read_images(images, None, usize::MAX).await?;
+        self.work(permit, move |loaded, _permit| {
+            let mut prompt = loaded.spans(&images, &text, Origin::Caller)?;
+            let ids = Vec::from_iter(prompt.tokens.iter().map(|&(id, _)| id));
             match truncate {
                 Some(given @ 0) => {
                     Err(Invalid::Truncate { limit: loaded.fit.max_input_tokens, given })?
                 }
-                Some(limit) => drop(tokens.drain(loaded.tokenizer.excess(&ids, limit))),
+                Some(limit) => drop(prompt.tokens.drain(loaded.tokenizer.excess(&ids, limit))),
                 None => {}
             }
-            Ok(Tokenized { text, tokens })
+            Ok(prompt)
         })
         .await
     }
@@ -67,14 +71,29 @@ impl Engine {
     }
 
     /// The same for a chat.
-    pub async fn tokenize_chat(&self, chat: Chat) -> Result<Tokenized, Error> {
-        self.admit(move |loaded: &Loaded, _permit| {
-            let (shielded, _) = loaded.render(chat)?;
-            let ids = loaded.tokenizer.encode(&shielded, Origin::Template, ALL)?;
-            let text: String = parts(&shielded).collect();
-            Ok(Tokenized { tokens: align(&text, &ids, loaded.model.vocab()), text })
+    pub async fn tokenize_chat(&self, mut chat: Chat) -> Result<Tokenized, Error> {
+        let permit = self.permit()?;
+        let images = self.loaded.read_images(chat.take_images(), None, usize::MAX).await?;
+        self.work(permit, move |loaded, _permit| {
+            loaded.spans(&images, &loaded.render(chat)?.0, Origin::Template)
         })
         .await
+    }
+}
+
+impl Loaded {
+    fn spans(&self, images: &[Shown], text: &str, origin: Origin) -> Result<Tokenized, Error> {
+        let mut all = Tokenized { text: String::new(), tokens: Vec::new() };
+        for (text, ids) in self.stretches(images, text, origin, ALL)? {
+            let start = all.text.len();
+            match origin {
+                Origin::Caller | Origin::Fragment => all.text += text,
+                Origin::Template => all.text.extend(parts(text)),
+            }
+            let spans = align(&all.text[start..], &ids, self.model.vocab()).into_iter();
+            all.tokens.extend(spans.map(|(id, span)| (id, start + span.start..start + span.end)));
+        }
+        Ok(all)
     }
 }
 
@@ -82,7 +101,7 @@ impl Engine {
 fn align(text: &str, ids: &[TokenId], vocab: &Vocab) -> Vec<(TokenId, Range<usize>)> {
     let mut end = 0;
     let place = |&id: &TokenId| {
-        let (start, spelled) = (end, vocab.bytes(id));
+        let (start, spelled) = (end, if is_stand_in(id) { &[] } else { vocab.bytes(id) });
         let rest = &text.as_bytes()[start..];
         // SentencePiece puts a space before a text.
         let word = spelled.strip_prefix(b" ").unwrap_or(spelled);

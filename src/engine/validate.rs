@@ -5,8 +5,8 @@ use super::state::Stateful;
 use super::tokenizer::{Origin, Overflow};
 use super::{Chat, Error, GenerateRequest, Invalid, Loaded, Prompt, ReplyParser};
 use crate::TokenId;
-use crate::backend::Request;
 use crate::backend::state::Opened;
+use crate::backend::{Request, Shown};
 use crate::decode::{Grammar, GrammarSource, Logprobs, Stops};
 use std::cell::Cell;
 use tokio::sync::OwnedSemaphorePermit;
@@ -20,6 +20,7 @@ impl Loaded {
     pub(super) fn validate(
         &self,
         request: GenerateRequest,
+        images: Vec<Shown>,
         permit: OwnedSemaphorePermit,
     ) -> Result<(Request, Option<Opened>, usize, ReplyParser), Error> {
         self.check_model(&request)?;
@@ -33,9 +34,12 @@ impl Loaded {
         self.check_limits(&stops, logprobs)?;
 
         let (mut prompt, characters, mut layout) =
-            self.tokenize(request.prompt, request.truncate, &state)?;
+            self.tokenize(request.prompt, &images, request.truncate, &state)?;
         state.shift_prompt(&mut prompt, self.fit.max_input_tokens)?;
-        self.check_ids(&prompt)?;
+        // Only a text can have images, and its ids are the tokenizer's.
+        if images.is_empty() {
+            self.check_ids(&prompt)?;
+        }
         let limit = self.fit.max_total_tokens;
         let room = limit - prompt.len();
         let room = state.reply_length(room, request.max_new_tokens)?.unwrap_or(room);
@@ -56,6 +60,7 @@ impl Loaded {
             score_prompt: request.score_prompt,
             permit: Some(permit),
             prompt,
+            images,
             max_new_tokens: max_new_tokens.min(room),
             sampling,
             logprobs,
@@ -72,6 +77,7 @@ impl Loaded {
     fn tokenize(
         &self,
         prompt: Prompt,
+        images: &[Shown],
         truncate: Option<usize>,
         state: &Stateful,
     ) -> Result<(Vec<TokenId>, usize, Layout), Error> {
@@ -85,8 +91,8 @@ impl Loaded {
             return self.continued(earlier, prompt, overflow);
         }
         let encode = |text: &str, origin| match text {
-            "" => Err(Invalid::EmptyPrompt),
-            _ => Ok((self.tokenizer.encode(text, origin, overflow)?, text.chars().count())),
+            "" => Err(Error::from(Invalid::EmptyPrompt)),
+            _ => Ok((self.encode_around(images, text, origin, overflow)?, text.chars().count())),
         };
         let mut layout = Layout::default();
         let (tokens, characters) = match prompt {

@@ -176,7 +176,7 @@ impl Context {
         let mut batch = unsafe { Batch::new(self.raw) };
         for &row in rows {
             let lags = self.lags.get_mut(row.sequence)?;
-            let Some(&placed) = tiles.iter().find(|placed| placed.holds(&row)) else {
+            let Some(placed) = tiles.iter().find(|placed| placed.holds(&row)) else {
                 batch.add_token(row, lags.apply(row.position))?;
                 continue;
             };

@@ -2,17 +2,17 @@
 
 use super::{Row, Tile};
 use std::ops::Range;
+use std::sync::Arc;
 
 /// A tile, and the rows of a sequence that stand for it.
-#[derive(Clone, Copy)]
-pub struct Placed<'a> {
-    pub tile: &'a Tile,
+pub struct Placed {
+    pub tile: Arc<Tile>,
     pub sequence: usize,
     /// The position of its first row.
     pub start: usize,
 }
 
-impl Placed<'_> {
+impl Placed {
     pub fn positions(&self) -> Range<usize> {
         self.start..self.start + self.tile.rows()
     }
@@ -38,7 +38,7 @@ impl Lags {
     }
 
     /// Records that the sequence has come to the end of a tile.
-    pub fn pass(&mut self, placed: Placed) {
+    pub fn pass(&mut self, placed: &Placed) {
         if placed.tile.span < placed.tile.rows() {
             let end = placed.positions().end;
             self.steps.push((end, end - self.apply(placed.start) - placed.tile.span));

@@ -39,6 +39,11 @@ pub(super) fn read_parts(path: &Path) -> Result<Vec<(PathBuf, Header)>, Error> {
     (1..).zip(parts.into_iter().map(PathBuf::from)).map(read).collect()
 }
 
+/// Checks that a projector's file is whole.
+pub fn check_projector(path: &Path) -> Result<(), Error> {
+    read_header(path).map(drop).at(path)
+}
+
 /// The names of all parts of the model that `name` belongs to, in order.
 pub(super) fn parts(name: &str) -> Vec<String> {
     let Some((stem, count)) = split(name) else { return vec![name.to_owned()] };

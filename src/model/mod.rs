@@ -18,7 +18,7 @@ mod tokenizer;
 pub use crate::llama::Quantization;
 pub use error::Error;
 pub use facts::Facts;
-pub use file::check as check_gguf;
+pub use file::{check as check_gguf, check_projector};
 pub use fingerprint::Fingerprint;
 pub use repository::configured_template;
 pub use source::{Located, Source};

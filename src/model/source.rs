@@ -1,7 +1,6 @@
 //! From what the operator names to a checked GGUF file.
 
 use super::convert::Conversion;
-use super::error::At;
 use super::repository::Repository;
 use super::{Error, Quantization, cache, check_tokenizer, choose, file, read_tokenizer};
 use crate::llama::Model;
@@ -203,7 +202,7 @@ fn fetch_projector(
     };
     info!("using {name} for images");
     let path = repository.fetch(name)?;
-    file::read_header(&path).at(&path)?;
+    file::check_projector(&path)?;
     Ok(Some(path))
 }
 

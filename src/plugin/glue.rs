@@ -47,8 +47,8 @@ macro_rules! tgi_backend {
             fn request(valid: ValidGenerateRequest) -> Result<Request, ValidationError> {
                 let (parameters, stopping) = (valid.parameters, valid.stopping_parameters);
                 let texts = valid.inputs.into_iter().map(|chunk| match chunk {
-                    Chunk::Text(text) => Ok(text),
-                    Chunk::Image(_) => Err(ValidationError::UnsupportedModality("image")),
+                    Chunk::Text(text) => text,
+                    Chunk::Image(image) => $crate::engine::Image::markdown(&image.data),
                 });
                 let regex = parameters.grammar.map(|grammar| match grammar {
                     ValidGrammar::Regex(regex) => Ok(regex),
@@ -56,7 +56,7 @@ macro_rules! tgi_backend {
                     ValidGrammar::Json(_) => Err(ValidationError::Grammar),
                 });
                 Ok(Request {
-                    inputs: texts.collect::<Result<_, _>>()?,
+                    inputs: texts.collect(),
                     input_length: valid.input_length as usize,
                     truncate: valid.truncate as usize,
                     is_chat: !valid.add_special_tokens,

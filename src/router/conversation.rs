@@ -39,12 +39,9 @@ impl<'de, T: Deserialize<'de> + From<String>> Deserialize<'de> for Items<T> {
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", expecting = "an object with a `type`")]
 pub enum TextPart {
-    #[serde(alias = "input_text", alias = "output_text", alias = "refusal")]
+    #[serde(alias = "input_text", alias = "output_text")]
     #[serde(alias = "reasoning_text", alias = "summary_text")]
-    Text {
-        #[serde(alias = "refusal")]
-        text: String,
-    },
+    Text { text: String },
 }
 
 impl From<String> for TextPart {
@@ -53,9 +50,10 @@ impl From<String> for TextPart {
     }
 }
 
-pub type Content = Option<Items<TextPart>>;
+/// Where no image can be.
+pub type Texts = Option<Items<TextPart>>;
 
-pub fn texts(content: Content) -> impl Iterator<Item = String> {
+pub fn texts(content: Texts) -> impl Iterator<Item = String> {
     content.into_iter().flat_map(|parts| parts.0).map(|TextPart::Text { text }| text)
 }
 

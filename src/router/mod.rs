@@ -3,6 +3,7 @@
 mod access;
 mod anthropic;
 mod body;
+mod content;
 mod conversation;
 mod data;
 mod docs;
@@ -36,8 +37,8 @@ use tokio::net::TcpListener;
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Bytes in a request's body.
-    pub payload_limit: usize,
+    /// Bytes in a request's body. `None` follows whether the model takes images.
+    pub payload_limit: Option<usize>,
     /// Choices in an OpenAI request, and instances in a Vertex one.
     pub max_client_batch_size: usize,
     /// Replies that a request may pick the best of.
@@ -60,7 +61,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Options {
         Options {
-            payload_limit: 2_000_000,
+            payload_limit: None,
             max_client_batch_size: 32,
             max_best_of: 2,
             compute_type: None,
@@ -91,6 +92,7 @@ type State = axum::extract::State<Arc<App>>;
 
 /// Every route.
 pub fn routes(engine: Engine, metrics: Metrics, options: Options) -> Router {
+    let usual_limit = if engine.loaded().takes_images() { 32_000_000 } else { 2_000_000 };
     let app = Arc::new(App { engine, metrics, options });
     let options = &app.options;
     let routes = Router::new()
@@ -125,7 +127,7 @@ pub fn routes(engine: Engine, metrics: Metrics, options: Options) -> Router {
         .route("/info", get(status::info))
         .route("/metrics", get(status::metrics))
         .fallback(openai::not_found)
-        .layer(DefaultBodyLimit::max(options.payload_limit))
+        .layer(DefaultBodyLimit::max(options.payload_limit.unwrap_or(usual_limit)))
         .with_state(app.clone())
         .merge(docs::routes());
     // A second router, since a layer of the first would run after the route is chosen.

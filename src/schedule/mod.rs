@@ -8,7 +8,7 @@ mod pool;
 #[cfg(test)]
 mod simulation;
 
-pub use pool::{Memory, Restore, Scope, Slot, Usage};
+pub use pool::{Memory, Restore, Scope, Slot, TIED, Usage};
 
 use crate::TokenId;
 use pool::{BLOCK, Hit, Pool, cacheable};

@@ -1,6 +1,6 @@
 //! Drives the scheduler through seeded traffic, over a pool that keeps track of every cell.
 
-use super::pool::{BLOCK, TIED};
+use super::pool::BLOCK;
 use super::*;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};

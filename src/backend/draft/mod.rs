@@ -7,8 +7,8 @@ mod lookup;
 mod model;
 mod record;
 
-use super::StartError;
 use super::job::Job;
+use super::{StartError, is_stand_in};
 use crate::kernels::Isa;
 use crate::llama::{Context, Model};
 use crate::schedule::{Scheduler, Sequence, Slot};
@@ -95,6 +95,7 @@ fn draft_from_text(sequences: &mut [(Slot, &mut Sequence<Job>)], step: &mut Step
     for (index, (_, sequence)) in sequences.iter_mut().enumerate() {
         let most = longest_draft(&sequence.job);
         let found = sequence.job.guesses.lookup.guess(&sequence.tokens).take(most);
+        let found = found.take_while(|&(token, _)| !is_stand_in(token));
         guesses.extend(found.map(|(token, odds)| (odds, index, token)));
         sequence.draft.clear();
     }

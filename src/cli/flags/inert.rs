@@ -18,7 +18,6 @@ const INERT: &[(&[&str], &str)] = &[
     (&["defrag-threshold"], "holes in the KV pool are reused"),
     (&["enable-prefill-logprobs"], "`decoder_input_details` always works"),
     (&["watermark-gamma", "watermark-delta"], "`watermark` is refused"),
-    (&["max-image-fetch-size"], "no image is fetched"),
     (&["prometheus-port"], "/metrics is on the main port"),
     (&["usage-stats", "hf-hub-user-agent-origin"], "no usage is ever reported"),
     (&["ngrok", "ngrok-authtoken", "ngrok-edge"], "no tunnel is opened"),

@@ -1,5 +1,6 @@
 //! The flags and variables of `tokenloom serve`, which keep TGI's names. `run` has those that load.
 
+mod images;
 mod inert;
 mod llama;
 
@@ -14,6 +15,7 @@ use crate::router::{self, ApiKey};
 use anyhow::{Result, anyhow, bail};
 use axum::http::HeaderValue;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, TypedValueParser};
+use images::ImageArgs;
 use inert::Inert;
 use llama::LlamaArgs;
 use std::num::NonZeroUsize;
@@ -75,6 +77,8 @@ pub struct LoadArgs {
     speed: SpeedArgs,
     #[command(flatten, next_help_heading = "llama.cpp")]
     llama: LlamaArgs,
+    #[command(flatten, next_help_heading = "Images")]
+    images: ImageArgs,
 }
 
 #[derive(Debug, clap::Args)]
@@ -99,10 +103,9 @@ struct LimitArgs {
     #[arg(long, env, value_name = "N")]
     #[arg(default_value_t = router::Options::default().max_client_batch_size)]
     max_client_batch_size: usize,
-    /// The size of a request's body
+    /// The size of a request's body [default: 2000000, or 32000000 with a projector]
     #[arg(long, env, value_name = "BYTES")]
-    #[arg(default_value_t = router::Options::default().payload_limit)]
-    payload_limit: usize,
+    payload_limit: Option<usize>,
     /// The size of all saved states together
     #[arg(long, env, value_name = "BYTES", default_value_t = StateDir::DEFAULT_MAX_BYTES)]
     max_state_bytes: u64,
@@ -202,6 +205,7 @@ impl LoadArgs {
             adapters: self.adapters()?,
             draft_gguf: speed.draft_gguf.as_deref().map(check_gguf).transpose()?,
             state_dir: None,
+            images: self.images.options(),
             wishes: Wishes {
                 threads: NonZeroUsize::new(speed.n_threads.into()),
                 max_total_tokens: self.max_total_tokens,

@@ -9,11 +9,13 @@ use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 use tokio::signal::ctrl_c;
 
-/// Each turn is `request`, for the conversation so far, which begins with `opening`.
+/// Each turn is `request`, for the conversation so far, which begins with `opening`. The user's
+/// first line is added to `first`.
 pub async fn run(
     mut printer: Printer<'_>,
     request: GenerateRequest,
     opening: Vec<Message>,
+    first: Message,
 ) -> Result<()> {
     // On the terminal itself, so that redirected output has only the replies.
     let config = Config::builder().behavior(Behavior::PreferTerm).auto_add_history(true);
@@ -38,7 +40,8 @@ pub async fn run(
         }
 
         let mut messages = history.clone();
-        messages.push(Message::new("user", line));
+        let asked = if history.len() == opening.len() { &first } else { &Message::new("user", "") };
+        messages.push_mut(asked.clone()).content += &line;
         let turn = GenerateRequest { prompt: Prompt::chat(messages.clone()), ..request.clone() };
         let mut said = Message::new("assistant", "");
         let outcome = tokio::select! {

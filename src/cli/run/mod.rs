@@ -7,7 +7,9 @@ mod state;
 
 use super::flags::LoadArgs;
 use crate::decode::{GrammarSource, Logprobs, Sampling, Stops};
-use crate::engine::{self, Engine, GenerateRequest, Loaded, Message, Prompt, SamplerOptions};
+use crate::engine::{
+    self, Engine, GenerateRequest, Image, Loaded, Message, Prompt, SamplerOptions,
+};
 use anyhow::{Result, bail};
 use reply::Printer;
 use serde_json::json;
@@ -25,6 +27,9 @@ pub struct Args {
     /// Read the prompt from a file
     #[arg(long, short, value_name = "FILE", conflicts_with = "prompt")]
     file: Option<PathBuf>,
+    /// An image to go before the prompt: PNG, JPEG, WebP or GIF; repeat it for several
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// Instructions to go before the chat
     #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
     system: Option<String>,
@@ -79,6 +84,8 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 async fn converse(args: Args) -> Result<()> {
     // First, so that a mistake in them costs no load.
     let (text, grammar) = (args.text()?, args.grammar()?);
+    let images = args.image.iter().map(|path| input::read_bytes(path));
+    let images = images.collect::<Result<Vec<_>>>()?;
     let began = Instant::now();
     let engine = args.start(grammar.is_some()).await?;
     let mut printer = Printer::new(&engine, began.elapsed(), args.debug);
@@ -95,11 +102,16 @@ async fn converse(args: Args) -> Result<()> {
         ..Prompt::chat([]).into()
     };
     request.state.save = args.state.state;
+    let mut first = Message::new("user", "");
+    images.iter().for_each(|file| first.add_image(Image::from_bytes(&file[..])));
     request.prompt = match text {
-        None => return chat::run(printer, request, messages).await,
-        Some(text) if args.raw => Prompt::Text(text),
+        None => return chat::run(printer, request, messages, first).await,
+        Some(text) if args.raw => {
+            Prompt::Text(images.iter().map(|file| Image::markdown(file)).chain([text]).collect())
+        }
         Some(text) => {
-            messages.push(Message::new("user", text));
+            first.content += &text;
+            messages.push(first);
             Prompt::chat(messages)
         }
     };

@@ -166,7 +166,7 @@ fn teach(tools: &[Value], syntax: &Syntax, result: &str, messages: &mut [Message
 }
 
 /// A message in OpenAI's shape, with parsed arguments.
-fn structured(Message { role, content, name, reasoning, calls, call_id }: &Message) -> Value {
+fn structured(Message { role, content, name, reasoning, calls, call_id, .. }: &Message) -> Value {
     let call = |call: &Call| {
         let function = json!({"name": call.name, "arguments": call.arguments});
         json!({"id": call.id, "type": "function", "function": function})
@@ -195,6 +195,7 @@ fn shield_message(message: &Message, shield: Shield) -> Message {
     Message {
         role: shield(&message.role),
         content: shield(&message.content),
+        images: Vec::new(),
         name: message.name.as_deref().map(shield),
         reasoning: shield(&message.reasoning),
         calls: message.calls.iter().map(call).collect(),

@@ -5,6 +5,7 @@ mod context;
 mod grammar;
 mod layout;
 mod parse;
+mod parts;
 mod request;
 mod style;
 mod syntax;
@@ -18,6 +19,7 @@ use super::Error;
 use super::template::{Jinja, Sandbox};
 use crate::llama::Vocab;
 use context::{CONTINUE_HERE, context};
+use parts::Parts;
 use style::{Renders, Style};
 
 /// From a template's variables to its text, or to why it has none.
@@ -27,6 +29,7 @@ pub struct ChatTemplate {
     pub source: String,
     render: Box<Render>,
     style: Style,
+    parts: Parts,
 }
 
 impl ChatTemplate {
@@ -48,7 +51,12 @@ impl ChatTemplate {
             let jinja = Jinja::new(&source, bos, eos).map_err(|error| error.to_string())?;
             Box::new(move |context| jinja.render(context).map_err(|error| error.to_string()))
         };
-        Ok(ChatTemplate { style: Style::of(&source, &render), source, render })
+        Ok(ChatTemplate {
+            style: Style::of(&source, &render),
+            parts: Parts::of(&render),
+            source,
+            render,
+        })
     }
 
     /// Whether the model has a syntax for calls that we cannot read, and is taught another.
@@ -64,7 +72,7 @@ impl ChatTemplate {
         shield: &dyn Fn(&str) -> String,
     ) -> Result<(String, Layout), Error> {
         chat.tools.check()?;
-        let text = (self.render)(&context(&chat, &self.style, shield));
+        let text = self.parts.render(&self.render, context(&chat, &self.style, shield));
         let mut text = text.map_err(Error::Template)?;
         if chat.is_continued() {
             let dropped = || Error::Template("it drops the last message".into());

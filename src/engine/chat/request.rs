@@ -1,6 +1,7 @@
 //! A conversation, and the tools that its next reply may call.
 
-use crate::engine::Invalid;
+use crate::engine::images::MARK;
+use crate::engine::{Image, Invalid};
 use serde_json::{Map, Value, json};
 use std::collections::HashSet;
 use std::num::NonZeroUsize;
@@ -56,6 +57,8 @@ impl From<String> for Template {
 pub struct Message {
     pub role: String,
     pub content: String,
+    /// [`add_image`](Message::add_image) marks the place of each in the content.
+    pub images: Vec<Image>,
     pub name: Option<String>,
     /// What the assistant thought before it wrote this.
     pub reasoning: String,
@@ -130,7 +133,15 @@ impl Message {
     }
 
     pub fn add_paragraph(&mut self, text: &str) {
-        self.content.extend([if self.content.is_empty() { "" } else { "\n\n" }, text]);
+        let is_at_image = self.content.ends_with(&*MARK) || text.starts_with(&*MARK);
+        self.content
+            .extend([if self.content.is_empty() || is_at_image { "" } else { "\n\n" }, text]);
+    }
+
+    /// Puts an image after the content so far.
+    pub fn add_image(&mut self, image: Image) {
+        self.content += &MARK;
+        self.images.push(image);
     }
 }
 

@@ -26,6 +26,8 @@ pub struct ProjectorOptions {
     pub threads: usize,
     /// Rows that a context computes at once.
     pub step_rows: usize,
+    /// Smaller images are scaled up to about so many rows, if the projector can do that.
+    pub min_rows: Option<NonZeroU16>,
     /// Larger images are scaled down to about so many rows, if the projector can do that.
     pub max_rows: Option<NonZeroU16>,
 }
@@ -57,6 +59,9 @@ impl Projector {
         options: ProjectorOptions,
     ) -> Result<Projector, Error> {
         let load = || {
+            if !model.generates_text() {
+                return Err("only a model that is a decoder alone takes a projector".into());
+            }
             check_kind(&Header::read(path)?)?;
             let pass_rows = model.settings.physical_batch.map_or(usize::MAX, |n| n.get() as usize);
             let pass_rows = pass_rows.min(options.step_rows);
@@ -91,7 +96,8 @@ impl Projector {
             (false, Some(_)) => sys::LLAMA_FLASH_ATTN_TYPE_ENABLED,
             (false, None) => sys::LLAMA_FLASH_ATTN_TYPE_AUTO,
         };
-        params.image_max_tokens = options.max_rows.map_or(-1, |rows| rows.get().into());
+        [params.image_min_tokens, params.image_max_tokens] =
+            [options.min_rows, options.max_rows].map(|rows| rows.map_or(-1, |n| n.get().into()));
         params.cb_eval = Some(tiles::at_node);
         params.print_timings = false;
 
@@ -108,7 +114,7 @@ impl Projector {
     }
 
     /// What an image of this size becomes in a prompt. It takes no time to speak of.
-    pub fn layout(&self, width: u32, height: u32) -> Result<Vec<Part>, ProjectorError> {
+    pub fn layout(&self, (width, height): (u32, u32)) -> Result<Vec<Part>, ProjectorError> {
         let parts = tiles::Chunks::new(self, width, height, None)?.layout();
         // mtmd writes -1 for a marker that it cannot find.
         let is_unknown = |part: &Part| matches!(*part, Part::Token(id) if id as usize >= self.model.vocab().size());
@@ -119,7 +125,7 @@ impl Projector {
     }
 
     pub fn largest_layout(&self) -> Result<Vec<Part>, ProjectorError> {
-        self.layout(LARGE, LARGE)
+        self.layout((LARGE, LARGE))
     }
 
     /// The memory that one encoded row takes.

@@ -2,7 +2,8 @@
 
 use crate::engine::{Call, Chat, GenerateRequest, Message, Prompt, ToolChoice, Tools};
 use crate::router::body::{self, Unsupported};
-use crate::router::conversation::{Content, Effort, Function, Items, check_ending, texts};
+use crate::router::content::{self, Content, Source};
+use crate::router::conversation::{Effort, Function, Items, Texts, check_ending, texts};
 use crate::router::failure::Failure;
 use crate::router::grammar::Format;
 use serde::Deserialize;
@@ -15,7 +16,7 @@ const BILLING_HEADER: &str = "x-anthropic-billing-header";
 
 #[derive(Deserialize)]
 struct Conversation {
-    system: Content,
+    system: Texts,
     messages: Vec<Turn>,
     #[serde(default)]
     tools: Vec<Tool>,
@@ -52,6 +53,7 @@ enum Role {
 #[serde(tag = "type", rename_all = "snake_case", expecting = "an object with a `type`")]
 enum Block {
     Text { text: String },
+    Image { source: Source },
     Thinking { thinking: String },
     RedactedThinking {},
     ToolUse { id: String, name: String, input: Value },
@@ -164,6 +166,7 @@ fn add(chat: &mut Chat, role: Role, block: Block) {
     };
     match block {
         Block::Text { text } => chat.turn(role).add_paragraph(&text),
+        Block::Image { source } => chat.turn(role).add_image(source.into()),
         Block::Thinking { thinking } => chat.turn(role).reasoning += &thinking,
         Block::RedactedThinking {} => {}
         Block::ToolUse { id, name, input } => {
@@ -171,8 +174,9 @@ fn add(chat: &mut Chat, role: Role, block: Block) {
         }
         Block::ToolResult { tool_use_id, content, is_error } => {
             let label = if is_error == Some(true) { "Error: " } else { "" };
-            let text = Vec::from_iter(texts(content)).join("\n\n");
-            chat.messages.push(Message::result(tool_use_id, format!("{label}{text}")));
+            let Message { content, images, .. } = content::read(content, Message::add_paragraph);
+            let result = Message::result(tool_use_id, format!("{label}{content}"));
+            chat.messages.push(Message { images, ..result });
         }
     }
 }

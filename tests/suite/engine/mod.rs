@@ -1,5 +1,6 @@
 //! The library, as an embedder meets it.
 
+mod images;
 mod library;
 mod prompts;
 mod states;

@@ -7,6 +7,7 @@ mod data;
 mod failures;
 mod flags;
 mod grammars;
+mod images;
 mod messages;
 mod openai;
 mod operations;

@@ -13,6 +13,7 @@ mod binary {
 
 use crate::engine::tiny_with;
 use crate::http::adapters::lora;
+use crate::support::images::{Sight, pattern};
 use crate::support::tiny::{END, Kind, Tiny};
 use router::infer::{Backend, GeneratedText, InferError, InferStreamResponse};
 use router::validation::{Chunk, Image, ValidGenerateRequest, ValidGrammar, ValidParameters};
@@ -20,7 +21,7 @@ use router::{FinishReason, PrefillToken, Token};
 use std::path::Path;
 use tokenloom::backend::Event;
 use tokenloom::decode::Penalties;
-use tokenloom::engine::{Engine, GenerateRequest, Loaded, Options, Prompt};
+use tokenloom::engine::{Engine, GenerateRequest, Loaded, Options, ProjectorSource, Prompt};
 use tokenloom::model::Source;
 use tokio_stream::StreamExt;
 
@@ -218,13 +219,27 @@ async fn details_cover_a_truncated_prompt_which_keeps_bos() {
 }
 
 #[tokio::test]
+async fn an_image_reaches_the_model() {
+    let mut options = Options::default();
+    options.images.projector = ProjectorSource::File(Sight::Qwen.projector());
+    let (backend, _) = start_with(&Sight::Qwen.model(), options).await;
+    let say = async |seed| {
+        let image = Image { data: pattern(seed, 32, 32), mimetype: "image/png".into() };
+        let request = valid("Hi", 8, |r| r.inputs.insert(0, Chunk::Image(image)));
+        run(&backend, request).await.unwrap().whole.text
+    };
+    assert_eq!(say(0).await, say(0).await);
+    assert_ne!(say(0).await, say(1).await);
+}
+
+#[tokio::test]
 async fn a_refusal_is_a_validation_error_and_harms_nothing() {
     let backend = start().await;
     for (request, cause) in [
         (valid("Hi", 99_999, |_| ()), "MaxTotalTokens(4096, 2, 99999)"),
         (valid("Hi", 8, |r| r.parameters.watermark = true), "`watermark`"),
         (valid("Hi", 8, |r| r.parameters.grammar = regex("(")), "InvalidGrammar"),
-        (valid("Hi", 8, |r| r.inputs.push(Chunk::Image(Image::default()))), "Modality(\"image\")"),
+        (valid("Hi", 8, |r| r.inputs.push(Chunk::Image(Image::default()))), "--mmproj"),
     ] {
         let error = format!("{:?}", run(&backend, request).await.unwrap_err());
         assert!(error.starts_with("ValidationError") && error.contains(cause), "{error}");

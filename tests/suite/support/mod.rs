@@ -1,5 +1,6 @@
 //! What the tests share.
 
+pub mod images;
 pub mod models;
 pub mod scripted;
 pub mod server;

@@ -26,6 +26,8 @@ pub enum Kind {
     Llama,
     /// Gemma 3: one layer with a window, and one without.
     SlidingWindow,
+    /// Qwen2-VL, whose positions have several dimensions.
+    Spatial,
     /// Mamba.
     Recurrent,
     /// LFM2: one layer of convolution, and one of attention. Its heads must add up to its width.
@@ -69,13 +71,11 @@ impl Tiny {
         let architecture = match self.kind {
             Kind::Llama => "llama",
             Kind::SlidingWindow => "gemma3",
+            Kind::Spatial => "qwen2vl",
             Kind::Recurrent => "mamba",
             Kind::Hybrid => "lfm2",
         };
-        let random = ChaCha8Rng::seed_from_u64(0);
-        let mut model =
-            Builder { architecture, metadata: vocabulary(), tensors: Vec::new(), random };
-        model.metadata.set("general.architecture", architecture);
+        let mut model = Builder::new(architecture, vocabulary());
         model.set("attention.layer_norm_rms_epsilon", 1e-5_f32);
         model.sizes(&[
             ("context_length", 4096),
@@ -123,7 +123,9 @@ impl Tiny {
         model.matrix(&format!("{layer}.attn_k"), kv_heads * head_size, width, 1.0);
         model.matrix(&format!("{layer}.attn_v"), kv_heads * head_size, width, 1.0);
         model.matrix(&format!("{layer}.attn_output"), width, heads * head_size, 2.0);
-        if self.kind != Kind::Llama {
+        if self.kind == Kind::Spatial {
+            model.set("rope.dimension_sections", vec![8, 12, 12, 0]);
+        } else if self.kind != Kind::Llama {
             model.tensor(&format!("{layer}.attn_q_norm.weight"), &[head_size], 2.5, 0.2);
             model.norm(&format!("{layer}.attn_k_norm"), head_size);
         }
@@ -175,19 +177,29 @@ impl Tiny {
     }
 }
 
-struct Builder {
+pub(super) struct Builder {
     architecture: &'static str,
-    metadata: Metadata,
-    tensors: Vec<Tensor<'static>>,
+    pub metadata: Metadata,
+    pub tensors: Vec<Tensor<'static>>,
     random: ChaCha8Rng,
 }
 
 impl Builder {
-    fn set(&mut self, key: &str, value: impl gguf::Value) {
+    pub fn new(architecture: &'static str, mut metadata: Metadata) -> Builder {
+        metadata.set("general.architecture", architecture);
+        Builder {
+            architecture,
+            metadata,
+            tensors: Vec::new(),
+            random: ChaCha8Rng::seed_from_u64(0),
+        }
+    }
+
+    pub fn set(&mut self, key: &str, value: impl gguf::Value) {
         self.metadata.set(format!("{}.{key}", self.architecture), value);
     }
 
-    fn sizes(&mut self, sizes: &[(&str, usize)]) {
+    pub fn sizes(&mut self, sizes: &[(&str, usize)]) {
         sizes.iter().for_each(|&(key, size)| self.set(key, size as u32));
     }
 
@@ -195,18 +207,18 @@ impl Builder {
         (0..count).map(|_| mean + self.random.random_range(-spread..spread)).collect()
     }
 
-    fn tensor(&mut self, name: &str, shape: &[usize], mean: f32, spread: f32) {
+    pub fn tensor(&mut self, name: &str, shape: &[usize], mean: f32, spread: f32) {
         let values = self.noise(shape.iter().product(), mean, spread);
         self.tensors.push(Tensor::from_f32(name, shape, values));
     }
 
     /// A matrix whose outputs are `gain` times as large as its inputs.
-    fn matrix(&mut self, name: &str, rows: usize, columns: usize, gain: f32) {
+    pub fn matrix(&mut self, name: &str, rows: usize, columns: usize, gain: f32) {
         let spread = gain * (3.0 / columns as f32).sqrt();
         self.tensor(&format!("{name}.weight"), &[rows, columns], 0.0, spread);
     }
 
-    fn norm(&mut self, name: &str, size: usize) {
+    pub fn norm(&mut self, name: &str, size: usize) {
         self.tensor(&format!("{name}.weight"), &[size], 1.0, 0.2);
     }
 }

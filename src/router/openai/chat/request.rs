@@ -2,7 +2,8 @@
 
 use crate::engine::{Call, Chat, Message};
 use crate::router::body::{self, Unsupported};
-use crate::router::conversation::{Content, Effort, Function, check_ending, texts};
+use crate::router::content::{self, Content};
+use crate::router::conversation::{Effort, Function, check_ending};
 use crate::router::failure::Failure;
 use crate::router::openai::tools;
 use serde::Deserialize;
@@ -93,10 +94,10 @@ fn message((index, wire): (usize, WireMessage)) -> Result<Message, Failure> {
     let call = |WireCall { id, function }| Call::new(id, function.name, function.arguments);
     Ok(Message {
         role: wire.role,
-        content: texts(wire.content).collect(),
         name: wire.name,
         reasoning: wire.reasoning_content.or(wire.reasoning).unwrap_or_default(),
         calls: wire.tool_calls.into_iter().flatten().map(call).collect(),
         call_id: wire.tool_call_id,
+        ..content::joined(wire.content)
     })
 }

@@ -2,7 +2,8 @@
 
 use crate::engine::{Call, Chat, GenerateRequest, Message, Prompt};
 use crate::router::body::{self, Unsupported};
-use crate::router::conversation::{Content, Effort, Function, Items, check_ending, texts};
+use crate::router::content::{self, Content};
+use crate::router::conversation::{Effort, Function, Items, Texts, check_ending, texts};
 use crate::router::failure::Failure;
 use crate::router::grammar::Format;
 use crate::router::openai::tools;
@@ -50,7 +51,7 @@ struct Item {
     r#type: Option<Kind>,
     role: Option<String>,
     content: Content,
-    summary: Content,
+    summary: Texts,
     call_id: Option<String>,
     name: Option<String>,
     arguments: Value,
@@ -115,12 +116,17 @@ pub fn read(json: &Value, request: &mut GenerateRequest) -> Result<(), Failure> 
 fn add(chat: &mut Chat, item: Item) -> Result<(), &'static str> {
     match item.r#type.unwrap_or(Kind::Message) {
         Kind::Message => {
-            let text = String::from_iter(texts(Some(item.content.ok_or("content")?)));
-            chat.turn(&item.role.ok_or("role")?).add_paragraph(&text);
+            let said = content::joined(Some(item.content.ok_or("content")?));
+            let message = chat.turn(&item.role.ok_or("role")?);
+            message.add_paragraph(&said.content);
+            message.images.extend(said.images);
         }
         Kind::Reasoning => {
-            let content = item.content.filter(|content| !content.0.is_empty());
-            chat.turn("assistant").reasoning.extend(texts(content.or(item.summary)));
+            let parts = item.content.into_iter().flat_map(|parts| parts.0);
+            let text =
+                parts.map(|part| part.text().ok_or("text")).collect::<Result<String, _>>()?;
+            let text = if text.is_empty() { texts(item.summary).collect() } else { text };
+            chat.turn("assistant").reasoning += &text;
         }
         Kind::FunctionCall => {
             let (id, name) = (item.call_id.ok_or("call_id")?, item.name.ok_or("name")?);
@@ -128,7 +134,8 @@ fn add(chat: &mut Chat, item: Item) -> Result<(), &'static str> {
         }
         Kind::FunctionCallOutput => {
             let id = item.call_id.ok_or("call_id")?;
-            chat.messages.push(Message::result(id, texts(item.output).collect()));
+            let Message { content, images, .. } = content::joined(item.output);
+            chat.messages.push(Message { images, ..Message::result(id, content) });
         }
     }
     Ok(())

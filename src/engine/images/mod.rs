@@ -1,0 +1,125 @@
+//! Images: from what a caller gives to pictures that the backend can have encoded.
+
+mod cache;
+mod error;
+#[cfg(feature = "fetch")]
+mod fetch;
+mod image;
+mod options;
+mod pixels;
+mod prompt;
+
+pub use error::{ImageError, ImageFault};
+#[cfg(feature = "fetch")]
+pub use fetch::Host;
+pub use image::Image;
+pub(super) use image::MARK;
+pub use options::{ImageOptions, ProjectorSource};
+
+use super::{Error, Invalid, LoadError};
+use crate::backend::{CacheScope, Picture, Shown};
+use crate::llama::{Model, Projector, ProjectorError, Tiles};
+use crate::model::fit::Fit;
+use cache::Cache;
+use pixels::Pixels;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use tokio::sync::Semaphore;
+use tokio::task;
+
+const MAX_IMAGES: usize = 100;
+/// Files that are decoded at once. Each takes a core from the model, and up to 1 GB of memory.
+const READERS: usize = 2;
+
+/// A model's projector, and the images that it has seen.
+pub struct Images {
+    projector: Arc<Projector>,
+    max_bytes: usize,
+    cache: Mutex<Cache>,
+    readers: Arc<Semaphore>,
+    #[cfg(feature = "fetch")]
+    fetcher: fetch::Fetcher,
+}
+
+impl Images {
+    /// `None` if the model is to have no projector. Blocks while it reads the weights.
+    pub fn load(
+        options: ImageOptions,
+        located: Option<PathBuf>,
+        model: &Arc<Model>,
+        fit: Fit,
+    ) -> Result<Option<Arc<Images>>, LoadError> {
+        let Some(projector) = options.load_projector(located, model, fit)? else {
+            return Ok(None);
+        };
+        Ok(Some(Arc::new(Images {
+            cache: Mutex::new(Cache::new(options.cache_bytes / projector.row_bytes())),
+            projector: Arc::new(projector),
+            max_bytes: options.max_bytes,
+            readers: Arc::new(Semaphore::new(READERS)),
+            #[cfg(feature = "fetch")]
+            fetcher: fetch::Fetcher::new(options.hosts).map_err(LoadError::Images)?,
+        })))
+    }
+
+    /// Fetches an image if it is a link, and checks it. It takes its size from the bytes that the
+    /// request has `left`. Without a scope, the cache is left out.
+    async fn read(
+        self: &Arc<Images>,
+        (number, image): (usize, Image),
+        scope: Option<CacheScope>,
+        left: &mut usize,
+    ) -> Result<Shown, Error> {
+        let refused = |fault| Invalid::from(ImageError::Fault { number, fault });
+        let (images, limit) = (self.clone(), *left);
+        #[cfg(feature = "fetch")]
+        let image = self.fetcher.resolve(image, limit).await.map_err(refused)?;
+        let reader = self.readers.clone().acquire_owned().await;
+        let task = task::spawn_blocking(move || {
+            let _reader = reader;
+            let file = image.file()?;
+            let left = limit.checked_sub(file.len()).ok_or(ImageFault::Bytes(images.max_bytes))?;
+            Ok((images.show(file, image.is_coarse, scope)?, left))
+        });
+        let shown;
+        (shown, *left) = task.await.or(Err(Error::Panicked))?.map_err(refused)?;
+        Ok(shown)
+    }
+
+    fn show(
+        &self,
+        file: Arc<[u8]>,
+        is_coarse: bool,
+        scope: Option<CacheScope>,
+    ) -> Result<Shown, ImageFault> {
+        let digest = blake3::Hasher::new().update(&[is_coarse.into()]).update(&file).finalize();
+        let key = scope.map(|scope| (scope, digest));
+        let picture = match key.and_then(|key| self.cache().get(key)) {
+            Some(known) => known,
+            None => {
+                let pixels = Pixels::open(&file, is_coarse)?;
+                let layout = self.projector.layout(pixels.size)?;
+                pixels.check()?;
+                let picture = Arc::new(Picture::new(&layout, digest.as_bytes()));
+                key.map_or(picture.clone(), |key| self.cache().add(key, picture))
+            }
+        };
+        // The pixels are read again then, which takes far less than keeping them would.
+        let projector = self.projector.clone();
+        let cut = move || {
+            let image = Pixels::open(&file, is_coarse).and_then(Pixels::read);
+            let image = image.map_err(|fault| ProjectorError(format!("it {fault}")))?;
+            Tiles::cut(projector.clone(), image.dimensions(), &image)
+        };
+        Ok(Shown { picture, cut: Arc::new(cut) })
+    }
+
+    /// Forgets the images that a caller has sent.
+    pub fn forget(&self, scope: CacheScope) {
+        self.cache().clear(scope);
+    }
+
+    fn cache(&self) -> MutexGuard<'_, Cache> {
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
