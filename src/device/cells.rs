@@ -11,8 +11,10 @@ use std::ops::Range;
 /// The keys or the values of one layer: a KV pool, or those of one batch.
 #[derive(Clone, Copy)]
 pub struct Cells<'a> {
-    /// Owns the memory.
+    /// The tensor that llama.cpp has for them.
     pub home: Tensor<'a>,
+    /// Its memory, unless they are to outlast it.
+    pub data: *mut i16,
     pub side: Side,
     pub layout: Layout,
 }
@@ -28,6 +30,10 @@ impl Layout {
     /// The index of a head's first element.
     pub fn place(self, cell: usize, head: usize) -> usize {
         (head * self.cells + cell) * self.head_size
+    }
+
+    pub fn size(self) -> usize {
+        self.place(0, self.heads)
     }
 
     fn head_bytes(self) -> usize {

@@ -56,7 +56,9 @@ impl<'a> Tensor<'a> {
             let place = places.take_while(is_used).find(|&i| *keys.add(i) == self.raw());
             place.map(|place| *graph.use_counts.add(place))
         };
-        count == Some(1) && self.flags & GGML_TENSOR_FLAG_OUTPUT as i32 == 0
+        // A cast has itself for a source.
+        let own = self.sources().filter(|&source| source == self).count() as i32;
+        count == Some(1 + own) && self.flags & GGML_TENSOR_FLAG_OUTPUT as i32 == 0
     }
 
     pub fn raw(self) -> *mut ggml_tensor {

@@ -1,6 +1,7 @@
 //! Finds the attention nodes of a graph that our kernel can compute, and the nodes that write
 //! their keys and values. It must be all of a pool's uses, or none.
 
+use super::memo::{self, Memo};
 use crate::device::cells::{Cells, Layout, MixedUse};
 use crate::device::ffi::*;
 use crate::device::stage::{Form, Step};
@@ -13,6 +14,8 @@ use std::collections::HashMap;
 pub enum Role<'a> {
     Attends(Form<'a>),
     Writes(Cells<'a>),
+    /// Would compute what the memo holds.
+    Known,
 }
 
 pub type Roles<'a> = HashMap<*mut ggml_tensor, Role<'a>>;
@@ -43,6 +46,43 @@ pub fn find<'a>(nodes: &[Tensor<'a>]) -> Result<Roles<'a>, MixedUse> {
     Ok(if has_others { Roles::new() } else { roles })
 }
 
+/// Moves to the `memo` the cells that can be kept there. Returns the input that they come from, and
+/// whether all are known already.
+///
+/// # Safety
+/// As for [`Memo::follow`].
+pub unsafe fn recall<'a>(
+    nodes: &[Tensor<'a>],
+    roles: &mut Roles<'a>,
+    memo: &mut Memo,
+    used_once: impl Fn(Tensor) -> bool,
+) -> Option<(Tensor<'a>, bool)> {
+    let (mut source, mut all_known) = (None, true);
+    for node in nodes.iter().filter(|node| node.op == GGML_OP_FLASH_ATTN_EXT) {
+        let Some(&Role::Attends(mut form)) = roles.get(&node.raw()) else { continue };
+        for cells in form.cells.iter_mut().filter(|cells| used_once(cells.home)) {
+            let Some(product) = memo::product_of(cells.home, &used_once) else { continue };
+            let input = product.source(1)?;
+            let first = *source.get_or_insert_with(|| {
+                // SAFETY: the caller's promise.
+                unsafe { memo.follow(input) };
+                input
+            });
+            if input == first {
+                let is_known;
+                (cells.data, is_known) = memo.room(cells.home, product);
+                all_known &= is_known;
+                match is_known {
+                    true => roles.extend([product, cells.home].map(|n| (n.raw(), Role::Known))),
+                    false => drop(roles.insert(cells.home.raw(), Role::Writes(*cells))),
+                }
+            }
+        }
+        roles.insert(node.raw(), Role::Attends(form));
+    }
+    source.map(|input| (input, all_known))
+}
+
 /// The form of an attention node, and the writers of its keys and values among the `earlier` ones.
 fn form<'a>(node: Tensor<'a>, earlier: &[Tensor<'a>]) -> Option<(Form<'a>, [Tensor<'a>; 2])> {
     let (keys, key_writer) = cells(node.source(1)?, Side::Key, earlier)?;
@@ -71,7 +111,8 @@ fn cells<'a>(
         }
         _ => return None,
     };
-    let cells = Cells { home, side, layout: Layout { cells, heads, head_size } };
+    let cells =
+        Cells { home, data: home.data.cast(), side, layout: Layout { cells, heads, head_size } };
     let writer = *earlier.iter().rfind(|node| node.base() == home && node.computes())?;
     let usable = home.type_ == GGML_TYPE_F16 && Step::store(writer, cells).is_some();
     usable.then_some((cells, writer))

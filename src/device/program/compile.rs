@@ -1,9 +1,8 @@
 //! From a graph's nodes to stages of our kernels, with stock nodes between them where need be.
 
-use super::attentions::{self, Role};
+use super::attentions::{Role, Roles};
 use super::rotation::Rotation;
 use crate::device::Device;
-use crate::device::cells::MixedUse;
 use crate::device::ffi::*;
 use crate::device::stage::{
     AttentionStage, InputLayout, Packing, ProductStage, RowStage, SharedPlan, Stage, Step,
@@ -55,17 +54,16 @@ impl<'a> Compiled<'a> {
     pub fn new(
         device: &Device,
         nodes: &[Tensor<'a>],
+        roles: &Roles<'a>,
         used_once: impl Fn(Tensor) -> bool,
-    ) -> Result<Self, MixedUse> {
-        let (mut compiled, roles) = (Compiled::default(), attentions::find(nodes)?);
+    ) -> Self {
+        let mut compiled = Compiled::default();
         let rotary = nodes.iter().find(|node| node.op == GGML_OP_ROPE);
         compiled.positions = rotary.and_then(|node| node.source(1)).filter(|p| p.is_leaf());
         for &node in nodes.iter().filter(|node| node.computes()) {
             let taken = match node.op {
+                _ if let Some(&role) = roles.get(&node.raw()) => compiled.attention(role, node),
                 GGML_OP_MUL_MAT => compiled.product(device, node),
-                GGML_OP_FLASH_ATTN_EXT | GGML_OP_SET_ROWS | GGML_OP_CPY => {
-                    roles.get(&node.raw()).and_then(|&role| compiled.attention(role, node))
-                }
                 GGML_OP_GET_ROWS => compiled.lookup(device, node),
                 GGML_OP_ROPE => compiled.rotation(node),
                 GGML_OP_GLU if compiled.fuse_gate(node, &used_once) => Some(()),
@@ -79,7 +77,7 @@ impl<'a> Compiled<'a> {
                 compiled.parts.push(Part::Stock(node));
             }
         }
-        Ok(compiled)
+        compiled
     }
 
     fn product(&mut self, device: &Device, node: Tensor<'a>) -> Option<()> {
@@ -123,6 +121,7 @@ impl<'a> Compiled<'a> {
     fn attention(&mut self, role: Role<'a>, node: Tensor<'a>) -> Option<()> {
         match role {
             Role::Writes(cells) => self.step(Step::store(node, cells)?, node),
+            Role::Known => {}
             Role::Attends(form) => {
                 let stage = AttentionStage::new(form, &mut self.plans);
                 self.stage(Stage::Attention(stage), node);

@@ -4,6 +4,7 @@
 
 mod attentions;
 mod compile;
+mod memo;
 mod rotation;
 
 pub use compile::gather_products;
@@ -16,6 +17,7 @@ use super::stage::{Scratch, Shared, Stage};
 use super::tensor::Tensor;
 use crate::kernels::{Isa, Line};
 use compile::{Compiled, Part};
+use memo::Memo;
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
@@ -39,6 +41,10 @@ pub struct Program {
     crew: Crew,
     input: Vec<Line>,
     input_start: *mut Line,
+    /// Unlike all else here, it lasts from graph to graph.
+    memo: Memo,
+    /// The input that `compiled` keeps cells of in the memo, and whether it only reads them.
+    memo_source: Option<(Tensor<'static>, bool)>,
 }
 
 impl Program {
@@ -53,6 +59,8 @@ impl Program {
             crew: Crew::default(),
             input: Vec::new(),
             input_start: ptr::null_mut(),
+            memo: Memo::default(),
+            memo_source: None,
         }
     }
 
@@ -67,7 +75,11 @@ impl Program {
         threads: usize,
     ) -> Result<&mut [*mut ggml_tensor], MixedUse> {
         // llama.cpp reuses a graph while the shapes stay the same. A part of a graph has no uid.
-        if graph.uid == 0 || graph.uid != self.uid {
+        let is_current = graph.uid != 0
+            && graph.uid == self.uid
+            // SAFETY: the caller's promise, and the input is this graph's.
+            && self.memo_source.is_none_or(|(input, known)| known && unsafe { self.memo.follow(input) });
+        if !is_current {
             // SAFETY: ggml gives a graph a new uid whenever it changes.
             unsafe { self.compile(device, graph) }?;
         }
@@ -86,12 +98,17 @@ impl Program {
     }
 
     /// # Safety
-    /// The graph stays as it is for as long as it keeps its uid.
+    /// The graph stays as it is for as long as it keeps its uid, and its inputs are filled.
     unsafe fn compile(&mut self, device: &Device, graph: &ggml_cgraph) -> Result<(), MixedUse> {
         // SAFETY: the caller's promise.
         let nodes = unsafe { Tensor::nodes(graph) };
         // SAFETY: as above.
-        self.compiled = Compiled::new(device, nodes, |node| unsafe { node.is_used_once(graph) })?;
+        let used_once = |node: Tensor| unsafe { node.is_used_once(graph) };
+        let mut roles = attentions::find(nodes)?;
+        // SAFETY: as above.
+        self.memo_source =
+            unsafe { attentions::recall(nodes, &mut roles, &mut self.memo, used_once) };
+        self.compiled = Compiled::new(device, nodes, &roles, used_once);
         self.uid = graph.uid;
         self.input.resize(self.compiled.input_lines.max(self.input.len()), Line::default());
         self.input_start = self.input.as_mut_ptr();

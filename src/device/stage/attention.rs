@@ -117,7 +117,8 @@ impl<'a> AttentionStage<'a> {
         // SAFETY: this stage writes neither cells nor queries, whose heads are dense. A plan gives
         // each head of each row to one task, which takes its result once.
         unsafe {
-            let [keys, values] = cells.map(|cells| cells.home.values());
+            let [keys, values] =
+                cells.map(|cells| slice::from_raw_parts(cells.data, cells.layout.size()));
             Attention { shape, scale, keys, values }.run(
                 shared.isa,
                 (&shared.plans[self.plan].plan, task),

@@ -194,11 +194,11 @@ impl<'a> Step<'a> {
                         }
                     }
                 }
-                Action::Store { cells: Cells { home, side, layout }, indices } => {
+                Action::Store { cells: Cells { data, side, layout, .. }, indices } => {
                     let cell = indices.map_or(row, |indices| indices.values::<i64>()[row] as usize);
                     assert!(cell < layout.cells);
                     let outs = (0..layout.heads).map(|head| {
-                        let start = home.data.cast::<i16>().add(layout.place(cell, head));
+                        let start = data.add(layout.place(cell, head));
                         slice::from_raw_parts_mut(start, layout.head_size)
                     });
                     let heads = self.input.get(row).as_flattened().chunks(layout.head_size);
