@@ -83,7 +83,8 @@ impl Engine {
         Ok(self.backend.cache(scope, false).await?)
     }
 
-    /// Empties a caller's part of the prefix cache, and forgets its images. Running requests and saved states stay.
+    /// Empties a caller's part of the prefix cache, and forgets its images. Running requests and
+    /// saved states stay.
     pub async fn clear_cache(&self, scope: CacheScope) -> Result<CacheStatus, Error> {
         self.loaded.images.iter().for_each(|images| images.forget(scope));
         Ok(self.backend.cache(scope, true).await?)

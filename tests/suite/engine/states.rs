@@ -18,7 +18,8 @@ use tokenloom::llama::{CacheType, Kernels, RopeScaling};
 use tokenloom::model::{Fingerprint, Source};
 use tokio_stream::StreamExt;
 
-const KINDS: [Kind; 4] = [Kind::Llama, Kind::SlidingWindow, Kind::Hybrid, Kind::Recurrent];
+const KINDS: [Kind; 5] =
+    [Kind::Llama, Kind::Spatial, Kind::SlidingWindow, Kind::Hybrid, Kind::Recurrent];
 
 async fn start(gguf: &Path, states: &Path, change: impl FnOnce(&mut Options)) -> Engine {
     let mut options = Options { state_dir: Some(StateDir::new(states)), ..Options::default() };
@@ -126,7 +127,8 @@ async fn a_restart_changes_no_bit() {
         // Only a plain cache can be cut back to where a prompt departs from it.
         let other = [&prompt[..101], &[9, 9]].concat();
         let restored = reply(&after, from(Start::Restore, request(&other, 30))).await;
-        assert_eq!(restored.cached, if kind == Kind::Llama { 101 } else { 0 }, "{kind:?}");
+        let is_plain = matches!(kind, Kind::Llama | Kind::Spatial);
+        assert_eq!(restored.cached, if is_plain { 101 } else { 0 }, "{kind:?}");
         assert!(restored.tokens == reply(&before, request(&other, 30)).await.tokens, "{kind:?}");
     }
 }
