@@ -42,7 +42,7 @@ async fn seconds(
 async fn main() -> anyhow::Result<()> {
     let path = std::env::args().nth(1).ok_or_else(|| anyhow::anyhow!("name a GGUF file"))?;
     let model = Arc::new(Model::load(Path::new(&path), Kernels::Auto)?);
-    let fit = Wishes::default().fit(Needs::of(&model, None), Host::detect()?)?;
+    let fit = Wishes::default().fit(Needs::of(&model, None)?, Host::detect()?)?;
     let start = |speculate| {
         LlamaBackend::start(model.clone(), None, fit, Batching { speculate, ..Batching::default() })
     };

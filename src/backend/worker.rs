@@ -16,8 +16,6 @@ use std::time::Instant;
 pub const STEP_ROWS: usize = 512;
 /// Slots that only the cache uses. llama.cpp keeps a row of logits for each slot.
 const CACHE_SLOTS: usize = 32;
-/// Each slot of a model with a running state takes memory for one, used or not.
-const RUNNING_STATE_SLOTS: usize = 24;
 
 impl Memory for Context {
     fn share(&mut self, from: Slot, to: Slot, length: usize) {
@@ -51,7 +49,7 @@ impl Worker {
         let rewinds = !model.has_running_state();
         let (most_slots, most_running) = match rewinds {
             true => (Context::MAX_SEQUENCES, Context::MAX_SEQUENCES - 1),
-            false => (RUNNING_STATE_SLOTS, RUNNING_STATE_SLOTS * 2 / 3),
+            false => (fit.state_slots, fit.state_slots * 2 / 3),
         };
         let (cells, rows) = (fit.pool_tokens, STEP_ROWS.min(fit.pool_tokens));
         let running = batching.max_size.clamp(1, most_running);

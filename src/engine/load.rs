@@ -123,7 +123,7 @@ impl Loaded {
         let draft = draft_gguf
             .map(|path| Model::load_with(&path, kernels, settings).map(Arc::new))
             .transpose()?;
-        let fit = wishes.fit(Needs::of(&model, draft.as_deref()), Host::detect()?)?;
+        let fit = wishes.fit(Needs::of(&model, draft.as_deref())?, Host::detect()?)?;
         let open = |dir| Store::new(dir, &model, &located, &adapter_files, fit).map(Arc::new);
         let states = state_dir.map(open).transpose()?;
         let images = Images::load(images, located.projector, &model, fit)?;

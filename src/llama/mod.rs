@@ -18,6 +18,7 @@ mod quantize;
 #[cfg(test)]
 pub(crate) mod reference;
 mod role;
+mod rope;
 mod settings;
 mod table;
 mod vocab;
@@ -31,7 +32,8 @@ pub use placement::Placed;
 pub use projector::{Part, Projector, ProjectorError, ProjectorOptions, Tile, Tiles};
 pub use quantize::{Quantization, UnknownQuantization};
 pub use role::{Pooling, Role};
-pub use settings::{CacheType, Gpu, Numa, RopeScaling, Settings, Split};
+pub use rope::{Rope, RopeScaling, Yarn};
+pub use settings::{CacheType, Gpu, Numa, Settings, Split};
 pub use vocab::Vocab;
 
 use llama_cpp_sys_2 as sys;

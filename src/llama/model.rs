@@ -79,14 +79,17 @@ impl Model {
         vocab_only: bool,
     ) -> Result<Model, Error> {
         super::init();
-        // SAFETY: llama.cpp has been started, and acts on the first strategy that it is given.
-        unsafe { sys::llama_numa_init(settings.numa as _) };
         let failed = |cause| Error::Load { path: path.to_owned(), cause };
         let c_path = super::c_path(path).map_err(failed)?;
+        settings.check().map_err(failed)?;
+        let rope = settings.rope.overrides(path).map_err(failed)?;
+        // SAFETY: llama.cpp has been started, and acts on the first strategy that it is given.
+        unsafe { sys::llama_numa_init(settings.numa as _) };
 
         // SAFETY: returns a plain value.
         let mut params = unsafe { sys::llama_model_default_params() };
         params.vocab_only = vocab_only;
+        params.kv_overrides = rope.as_ptr();
         // Without a callback, llama.cpp draws its progress into the log.
         extern "C" fn go_on(_: f32, _: *mut std::ffi::c_void) -> bool {
             true
@@ -109,7 +112,9 @@ impl Model {
         let raw = raw.map_err(failed)?;
         // SAFETY: the vocabulary lives as long as the model, and is only ever lent out by it.
         let vocab = unsafe { Vocab::new(sys::llama_model_get_vocab(raw.as_ptr())) };
-        Ok(Model { raw, vocab, isa, settings, adapters: Vec::new(), device })
+        let model = Model { raw, vocab, isa, settings, adapters: Vec::new(), device };
+        settings.check_against(&model).map_err(failed)?;
+        Ok(model)
     }
 
     /// Loads a LoRA adapter from a GGUF file. Adapters are numbered from 0, as they are loaded.
@@ -179,12 +184,6 @@ impl Model {
         self.weight_bytes() as f32 / self.ask(sys::llama_model_n_params) as f32
     }
 
-    /// The longest sequence that the model was trained on, stretched by any RoPE factor.
-    pub fn trained_context(&self) -> usize {
-        let factor = self.settings.rope.map_or(1.0, |(_, factor)| factor);
-        (self.count(sys::llama_model_n_ctx_train) as f64 * f64::from(factor)) as usize
-    }
-
     /// How far back a token sees, in the layers that limit it.
     pub fn sliding_window(&self) -> Option<usize> {
         Some(self.count(sys::llama_model_n_swa)).filter(|&window| window > 0)
@@ -202,22 +201,27 @@ impl Model {
 
     /// An upper estimate of what one token takes in the KV pool.
     pub fn cell_bytes(&self) -> u64 {
-        if self.ask(sys::llama_model_is_recurrent) {
-            return 0;
-        }
         // An encoder has no pool, but llama.cpp keeps a row of logits for each token of a text.
         if self.role() == Some(Role::Encoder) && !self.reads_in_parts() {
             return (self.vocab.size() * size_of::<f32>()) as u64;
         }
         let heads = self.count(sys::llama_model_n_head).max(1);
-        let head_size = |key| {
-            self.architecture_value(key).unwrap_or(self.count(sys::llama_model_n_embd) / heads)
-        };
-        let head = self.settings.key_type.bytes(head_size("attention.key_length"))
-            + self.settings.value_type.bytes(head_size("attention.value_length"));
+        let head = self.settings.key_type.bytes(self.head_size("key"))
+            + self.settings.value_type.bytes(self.head_size("value"));
         // llama.cpp reports the first layer, which in a hybrid model may have no attention.
         let kv_heads = Some(self.count(sys::llama_model_n_head_kv)).filter(|&heads| heads > 0);
         (self.count(sys::llama_model_n_layer) * kv_heads.unwrap_or(heads) * head) as u64
+    }
+
+    /// Of the `key` or of the `value` in a head. 0 if the model has no attention.
+    pub(super) fn head_size(&self, part: &str) -> usize {
+        // Of a vocabulary alone, llama.cpp aborts when it is asked for the heads.
+        if self.ask(sys::llama_model_is_recurrent) || self.count(sys::llama_model_n_layer) == 0 {
+            return 0;
+        }
+        let heads = self.count(sys::llama_model_n_head).max(1);
+        let stated = self.architecture_value(&format!("attention.{part}_length"));
+        stated.unwrap_or(self.count(sys::llama_model_n_embd) / heads)
     }
 
     pub(super) fn architecture_value<T: std::str::FromStr>(&self, key: &str) -> Option<T> {

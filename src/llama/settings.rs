@@ -1,7 +1,13 @@
 //! llama.cpp's options for holding a model and its KV pool.
 
-use super::{Pooling, sys};
+use super::{Model, Pooling, Rope, sys};
+use std::ffi::CStr;
+use std::fmt;
 use std::num::{NonZeroU16, NonZeroU32};
+use tracing::warn;
+
+/// ggml's `GGML_MAX_N_THREADS`.
+const MAX_THREADS: u16 = 512;
 
 /// How a model is loaded, and how its contexts compute.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -20,8 +26,7 @@ pub struct Settings {
     pub batch_threads: Option<NonZeroU16>,
     /// Tokens in one pass through the model. `None` is a whole step.
     pub physical_batch: Option<NonZeroU32>,
-    /// Replaces the file's scaling, and stretches its context by the factor.
-    pub rope: Option<(RopeScaling, f32)>,
+    pub rope: Rope,
     /// Replaces the file's.
     pub pooling: Option<Pooling>,
 }
@@ -74,33 +79,83 @@ pub enum CacheType {
     #[default]
     F16 = sys::GGML_TYPE_F16,
     Bf16 = sys::GGML_TYPE_BF16,
+    #[cfg_attr(feature = "cli", value(alias = "q8_0"))]
     Q8_0 = sys::GGML_TYPE_Q8_0,
+    #[cfg_attr(feature = "cli", value(alias = "q5_1"))]
     Q5_1 = sys::GGML_TYPE_Q5_1,
+    #[cfg_attr(feature = "cli", value(alias = "q5_0"))]
     Q5_0 = sys::GGML_TYPE_Q5_0,
+    #[cfg_attr(feature = "cli", value(alias = "q4_1"))]
     Q4_1 = sys::GGML_TYPE_Q4_1,
+    #[cfg_attr(feature = "cli", value(alias = "q4_0"))]
     Q4_0 = sys::GGML_TYPE_Q4_0,
+    #[cfg_attr(feature = "cli", value(alias = "iq4_nl"))]
     Iq4Nl = sys::GGML_TYPE_IQ4_NL,
 }
 
 impl CacheType {
+    /// How many values are stored together.
+    fn block(self) -> usize {
+        // SAFETY: it only looks up a type that exists.
+        unsafe { sys::ggml_blck_size(self as _) as usize }
+    }
+
     pub(super) fn bytes(self, values: usize) -> usize {
-        // SAFETY: both only look up a type that exists.
-        let (block, bytes) =
-            unsafe { (sys::ggml_blck_size(self as _), sys::ggml_type_size(self as _)) };
-        values.div_ceil(block as usize) * bytes
+        // SAFETY: as above.
+        values.div_ceil(self.block()) * unsafe { sys::ggml_type_size(self as _) }
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
-#[repr(i32)]
-pub enum RopeScaling {
-    #[default]
-    Linear = sys::LLAMA_ROPE_SCALING_TYPE_LINEAR,
-    Yarn = sys::LLAMA_ROPE_SCALING_TYPE_YARN,
+impl fmt::Display for CacheType {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        // SAFETY: the name of a type that exists is a constant string.
+        f.pad(&unsafe { CStr::from_ptr(sys::ggml_type_name(*self as _)) }.to_string_lossy())
+    }
 }
 
 impl Settings {
+    /// Refuses what suits no model, and warns of what will have no effect on this machine.
+    pub(super) fn check(&self) -> Result<(), String> {
+        if self.gpu != Gpu::default() && !self.uses_gpu() {
+            warn!(
+                "--n-gpu-layers, --split-mode and --disable-offload-kqv have no effect: no layer \
+                 is on a GPU"
+            );
+        }
+        if self.numa == Numa::Mirror {
+            warn!("--numa mirror has no effect: llama.cpp does not implement it");
+        }
+        if self.batch_threads.is_some_and(|threads| threads.get() > MAX_THREADS) {
+            return Err(format!("--n-threads-batch is over {MAX_THREADS}"));
+        }
+        self.rope.check()
+    }
+
+    /// Refuses what llama.cpp would abort on, or ignore, in this model.
+    pub(super) fn check_against(&self, model: &Model) -> Result<(), String> {
+        if self.rope != Rope::default() && !model.has_rope() {
+            return Err("it has no rotary embedding for the --rope-* flags to change".into());
+        }
+        let values = self.value_type;
+        if values.block() > 1 && (self.disable_flash_attention || model.has_encoder()) {
+            let why = if model.has_encoder() { "this model cannot use" } else { "is disabled" };
+            return Err(format!("--type-v {values} needs flash attention, which {why}"));
+        }
+        for (flag, kind, part) in
+            [("--type-k", self.key_type, "key"), ("--type-v", values, "value")]
+        {
+            let windowed = model.architecture_value(&format!("attention.{part}_length_swa"));
+            let mut sizes = [model.head_size(part)].into_iter().chain(windowed);
+            if let Some(size) = sizes.find(|size| !size.is_multiple_of(kind.block())) {
+                let block = kind.block();
+                return Err(format!(
+                    "{flag} {kind} has blocks of {block}, which do not fit its heads of size {size}"
+                ));
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn uses_gpu(&self) -> bool {
         self.gpu.layers > 0 && Gpu::is_present()
     }
@@ -140,8 +195,6 @@ impl Settings {
         if let Some(tokens) = self.physical_batch {
             params.n_ubatch = params.n_ubatch.min(tokens.get());
         }
-        if let Some((scaling, factor)) = self.rope {
-            (params.rope_scaling_type, params.rope_freq_scale) = (scaling as _, factor.recip());
-        }
+        self.rope.apply_to_context(params);
     }
 }

@@ -1,9 +1,12 @@
 //! Threads, the KV pool and token limits that follow the model and the host.
 
-use crate::llama::{Model, Role};
+use crate::llama::{self, Context, ContextOptions, Model, Role, Row};
 use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::thread;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+use tracing::warn;
 
 /// llama.cpp sizes its pool in multiples of this.
 const POOL_STEP: usize = 256;
@@ -13,6 +16,8 @@ const POOL_SHARE: u64 = 8;
 const DEFAULT_MAX_CELLS: usize = 32_768;
 /// The same for an encoder-decoder model, whose pool holds only replies.
 const DEFAULT_REPLY_CELLS: usize = 8192;
+/// The sequences of a model with a running state. Each takes memory for one, used or not.
+const STATE_SLOTS: RangeInclusive<u64> = 3..=24;
 
 /// What the operator has fixed. The rest is chosen.
 #[derive(Clone, Copy, Debug, Default)]
@@ -29,7 +34,10 @@ pub struct Wishes {
 pub struct Fit {
     pub threads: usize,
     pub pool_tokens: usize,
+    /// With the running states, of a model that has them.
     pub pool_bytes: u64,
+    /// How many running states there is memory for.
+    pub state_slots: usize,
     /// Of one request: its prompt and its reply together.
     pub max_total_tokens: usize,
     pub max_input_tokens: usize,
@@ -59,6 +67,8 @@ pub enum FitError {
 pub struct Needs {
     weight_bytes: u64,
     cell_bytes: u64,
+    /// Of one sequence, in a recurrent or hybrid model.
+    state_bytes: u64,
     trained_context: usize,
     /// No text can be longer.
     positions: usize,
@@ -67,14 +77,15 @@ pub struct Needs {
 
 impl Needs {
     /// The needs of a model, with those of the one that drafts for it.
-    pub fn of(model: &Model, draft: Option<&Model>) -> Needs {
-        Needs {
+    pub fn of(model: &Arc<Model>, draft: Option<&Model>) -> Result<Needs, llama::Error> {
+        Ok(Needs {
             weight_bytes: model.weight_bytes() + draft.map_or(0, Model::weight_bytes),
             cell_bytes: model.cell_bytes() + draft.map_or(0, Model::cell_bytes),
+            state_bytes: if model.has_running_state() { measure_state(model)? } else { 0 },
             trained_context: model.trained_context(),
             positions: model.learned_positions().unwrap_or(usize::MAX),
             role: model.role().unwrap_or(Role::Decoder),
-        }
+        })
     }
 
     /// The longest request, and the largest pool, that are chosen unasked.
@@ -86,6 +97,16 @@ impl Needs {
             Role::Encoder => (trained, trained.next_multiple_of(POOL_STEP).min(DEFAULT_MAX_CELLS)),
         }
     }
+}
+
+/// Each architecture has its own formula for the size of a state, and llama.cpp tells none.
+fn measure_state(model: &Arc<Model>) -> Result<u64, llama::Error> {
+    let options = ContextOptions { cells: POOL_STEP, sequences: 1, rows: 1, threads: 1 };
+    let mut context = Context::new(model.clone(), options)?;
+    let row = Row { token: 0, sequence: 0, position: 0, wants_logits: true };
+    let failed = |cause| llama::Error::Context { cells: POOL_STEP, cause };
+    context.decode(&[row]).map_err(|error| failed(error.to_string()))?;
+    Ok(context.export_size(0) as u64)
 }
 
 /// What this process may use.
@@ -115,10 +136,15 @@ impl Wishes {
             [self.threads, self.pool_tokens, self.max_total_tokens, self.max_input_tokens]
                 .map(|wish| wish.map(NonZeroUsize::get));
 
+        let spare = host.memory_bytes.saturating_sub(needs.weight_bytes);
+        let (fewest_slots, most_slots) = STATE_SLOTS.into_inner();
+        let slots = (spare / 2).checked_div(needs.state_bytes).unwrap_or(most_slots);
+        let slots = slots.clamp(fewest_slots, most_slots);
+        let states = slots * needs.state_bytes;
+
         let (longest, most_cells) = needs.defaults();
         let pool = pool.unwrap_or_else(|| {
-            let spare = host.memory_bytes.saturating_sub(needs.weight_bytes);
-            let budget = (host.memory_bytes / POOL_SHARE).min(spare / 2);
+            let budget = (host.memory_bytes / POOL_SHARE).min(spare.saturating_sub(states) / 2);
             let cells = (budget / needs.cell_bytes.max(1)).min(most_cells as u64) as usize;
             let longest_wish = total.or(input.map(|input| input.saturating_add(1)));
             (cells - cells % POOL_STEP).max(longest_wish.unwrap_or(POOL_STEP))
@@ -141,9 +167,24 @@ impl Wishes {
 
         let tokens = pool.checked_next_multiple_of(POOL_STEP).unwrap_or(pool);
         let (weights, memory) = (needs.weight_bytes, host.memory_bytes);
-        let pool = needs.cell_bytes.saturating_mul(tokens as u64);
+        let pool = needs.cell_bytes.saturating_mul(tokens as u64).saturating_add(states);
         if weights.saturating_add(pool) > memory {
             return Err(FitError::OutOfMemory { weights, tokens, pool, memory });
+        }
+        if slots < most_slots {
+            warn!(
+                "There is memory for the running states of only {slots} sequences, not {most_slots}"
+            );
+        }
+        let is_chosen = self.pool_tokens.is_none() && self.max_total_tokens.is_none();
+        if is_chosen && tokens < longest {
+            let room = match tokens < most_cells {
+                true => format!("a share of {} MiB of memory", memory >> 20),
+                false => "the largest default pool".to_owned(),
+            };
+            warn!(
+                "The context shrinks from {longest} to {total} tokens, to fit {room}; --max-total-tokens asks for more"
+            );
         }
         // A decoder embeds in a second pool, which may take half of the memory that is left.
         let spare_cells = (memory - weights - pool) / 2 / needs.cell_bytes.max(1);
@@ -153,6 +194,7 @@ impl Wishes {
             threads: threads.unwrap_or(host.cores),
             pool_tokens: tokens,
             pool_bytes: pool,
+            state_slots: slots as usize,
             max_total_tokens: total,
             max_input_tokens: input,
             max_text_tokens: text,
@@ -168,6 +210,7 @@ mod tests {
     const NEEDS: Needs = Needs {
         weight_bytes: GIB,
         cell_bytes: 1 << 17,
+        state_bytes: 0,
         trained_context: 8192,
         positions: usize::MAX,
         role: Role::Decoder,
@@ -206,6 +249,19 @@ mod tests {
         assert_eq!(lengths(Role::EncoderDecoder, 512, 16 * GIB), [8192, 1024, 512, 512]);
         assert_eq!(lengths(Role::Decoder, 8192, 16 * GIB), [16_384, 8192, 8191, 8191]);
         assert_eq!(lengths(Role::Decoder, 8192, GIB + GIB / 4), [1024, 1024, 1023, 512]);
+    }
+
+    #[test]
+    fn running_states_take_memory_before_the_pool_does() {
+        let fit = |memory_bytes| {
+            let needs = Needs { state_bytes: GIB / 4, ..NEEDS };
+            let fit = Wishes::default().fit(needs, Host { cores: 4, memory_bytes })?;
+            Ok((fit.state_slots, fit.pool_tokens, fit.pool_bytes))
+        };
+        assert_eq!(fit(16 * GIB), Ok((24, 16_384, 8 * GIB)));
+        assert_eq!(fit(4 * GIB), Ok((6, 4096, 2 * GIB)));
+        assert_eq!(fit(2 * GIB), Ok((3, 1024, GIB / 8 * 7)));
+        assert!(matches!(fit(GIB + GIB / 2), Err(FitError::OutOfMemory { .. })));
     }
 
     #[test]

@@ -1,26 +1,24 @@
 //! The flags that become llama.cpp's own options.
 
 use super::either;
-use crate::llama::{CacheType, Gpu, Numa, Pooling, RopeScaling, Settings, Split};
+use crate::llama::{CacheType, Gpu, Numa, Pooling, Rope, RopeScaling, Settings, Split, Yarn};
 use clap::builder::BoolishValueParser;
 use std::num::{NonZeroU16, NonZeroU32};
-use tracing::warn;
 
 #[derive(Debug, clap::Args)]
 pub struct LlamaArgs {
     /// Threads for a pass of several tokens; 0 is --n-threads
     #[arg(long, env, value_name = "N", default_value_t = 0)]
-    #[arg(value_parser = clap::value_parser!(u16).range(..=512))]
     n_threads_batch: u16,
     /// Tokens in one pass through the model, and never over 512
     #[arg(long, value_name = "N", alias = "max-batch-prefill-tokens")]
     #[arg(env = either(&["MAX_BATCH_PREFILL_TOKENS", "MAX_PHYSICAL_BATCH_TOTAL_TOKENS"]))]
     max_physical_batch_total_tokens: Option<NonZeroU32>,
     /// The type of the keys in the KV pool
-    #[arg(long, env, value_enum, value_name = "TYPE", default_value_t)]
+    #[arg(long, env, value_enum, ignore_case = true, value_name = "TYPE", default_value_t)]
     type_k: CacheType,
     /// The type of the values in the KV pool
-    #[arg(long, env, value_enum, value_name = "TYPE", default_value_t)]
+    #[arg(long, env, value_enum, ignore_case = true, value_name = "TYPE", default_value_t)]
     type_v: CacheType,
     /// Compute attention as plain matrix products
     #[arg(long, env, value_parser = BoolishValueParser::new())]
@@ -38,8 +36,26 @@ pub struct LlamaArgs {
     #[arg(long, env, value_enum, requires = "rope_factor")]
     rope_scaling: Option<RopeScaling>,
     /// How many times the model's context is stretched
-    #[arg(long, env, value_name = "FACTOR", value_parser = factor)]
+    #[arg(long, env, value_name = "FACTOR")]
     rope_factor: Option<f32>,
+    /// The base of the rotary frequencies [default: the model's]
+    #[arg(long, env, value_name = "BASE")]
+    rope_freq_base: Option<f32>,
+    /// The context that YaRN stretches [default: the model's]
+    #[arg(long, env, value_name = "N")]
+    yarn_orig_ctx: Option<NonZeroU32>,
+    /// Scales queries and keys, on top of YaRN's own factor [default: the model's, or 1]
+    #[arg(long, env, value_name = "FACTOR")]
+    yarn_attn_factor: Option<f32>,
+    /// How much of their frequency the fast pairs keep, from 0 to 1 [default: 1]
+    #[arg(long, env, value_name = "SHARE")]
+    yarn_ext_factor: Option<f32>,
+    /// A pair that turns this often in the original context is fast [default: 32]
+    #[arg(long, env, value_name = "TURNS")]
+    yarn_beta_fast: Option<f32>,
+    /// A pair that turns less often is slowed by the whole factor [default: 1]
+    #[arg(long, env, value_name = "TURNS")]
+    yarn_beta_slow: Option<f32>,
     /// How a text's tokens become one vector [default: the model's own, or else mean]
     #[arg(long, env, value_enum, ignore_case = true)]
     pooling: Option<Pooling>,
@@ -54,11 +70,6 @@ pub struct LlamaArgs {
     disable_offload_kqv: bool,
 }
 
-fn factor(text: &str) -> Result<f32, &'static str> {
-    let factor = text.parse().ok().filter(|factor| (1.0..=1024.0).contains(factor));
-    factor.ok_or("expected a number from 1 to 1024")
-}
-
 fn split(text: &str) -> Result<Split, &'static str> {
     match text.to_lowercase().as_str() {
         "layer" => Ok(Split::Layer),
@@ -68,22 +79,23 @@ fn split(text: &str) -> Result<Split, &'static str> {
 }
 
 impl LlamaArgs {
-    /// Warns of what will have no effect on this machine.
     pub fn settings(&self) -> Settings {
         let gpu = Gpu {
             layers: self.n_gpu_layers,
             split: self.split_mode,
             disable_attention: self.disable_offload_kqv,
         };
-        if gpu != Gpu::default() && (gpu.layers == 0 || !Gpu::is_present()) {
-            warn!(
-                "--n-gpu-layers, --split-mode and --disable-offload-kqv have no effect: no layer \
-                 is on a GPU"
-            );
-        }
-        if self.numa == Numa::Mirror {
-            warn!("--numa mirror has no effect: llama.cpp does not implement it");
-        }
+        let rope = Rope {
+            base: self.rope_freq_base,
+            scaling: self.rope_factor.map(|factor| (self.rope_scaling.unwrap_or_default(), factor)),
+            yarn: Yarn {
+                original_context: self.yarn_orig_ctx,
+                attention_factor: self.yarn_attn_factor,
+                extrapolation: self.yarn_ext_factor,
+                beta_fast: self.yarn_beta_fast,
+                beta_slow: self.yarn_beta_slow,
+            },
+        };
         Settings {
             gpu,
             disable_mmap: self.disable_mmap,
@@ -95,7 +107,7 @@ impl LlamaArgs {
             disable_flash_attention: self.disable_flash_attention,
             batch_threads: NonZeroU16::new(self.n_threads_batch),
             physical_batch: self.max_physical_batch_total_tokens,
-            rope: self.rope_factor.map(|factor| (self.rope_scaling.unwrap_or_default(), factor)),
+            rope,
         }
     }
 }

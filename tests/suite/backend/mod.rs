@@ -57,6 +57,7 @@ impl Setup {
             threads: 1,
             pool_tokens: self.cells,
             pool_bytes: 0,
+            state_slots: 24,
             max_total_tokens: self.cells,
             max_input_tokens: self.cells - 1,
             max_text_tokens: self.cells - 1,

@@ -160,7 +160,7 @@ async fn cells_are_used_only_with_the_settings_that_made_them() {
         |options| options.kernels = Kernels::Stock,
         |options| options.settings.key_type = CacheType::Q8_0,
         |options| options.settings.disable_flash_attention = true,
-        |options| options.settings.rope = Some((RopeScaling::Linear, 2.0)),
+        |options| options.settings.rope.scaling = Some((RopeScaling::Linear, 2.0)),
     ];
     let prompt = text(60, 1);
     for (round, change) in changes.into_iter().enumerate() {

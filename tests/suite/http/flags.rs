@@ -1,6 +1,7 @@
 //! TGI's flags and variables: each takes effect, or says that it has none.
 
 use super::{CHAT, chat, generate};
+use crate::engine::tiny_with;
 use crate::support::server::{Server, tokenloom};
 use crate::support::tiny::{Kind, Tiny};
 use serde_json::json;
@@ -29,12 +30,14 @@ fn distance(a: &[f64], b: &[f64]) -> f64 {
 fn context_options_reach_llama_cpp_under_both_kernels() {
     let plain = scores(&start("", &[]));
     for (flags, logged, changes_the_model) in [
-        ("--type-k q8-0 --type-v q8-0", "V (q8_0)", false),
+        ("--type-k q8-0 --type-v Q8_0", "V (q8_0)", false),
+        ("--type-k q8_0 --disable-flash-attention", "K (q8_0)", false),
         ("--type-k f32 --type-v bf16", "K (f32)", false),
         ("--disable-flash-attention", "flash_attn = disabled", false),
         ("--max-physical-batch-total-tokens 8", "n_ubatch = 8 ", false),
         ("--max-batch-prefill-tokens 4096 --numa distribute", "n_ubatch = 512 ", false),
         ("--rope-factor 4", "freq_scale = 0.25", true),
+        ("--rope-freq-base 500", "freq_base = 500.0", true),
         ("--rope-scaling yarn --rope-factor 4", "up to 16384 tokens", true),
     ] {
         let [ours, stock] = ["auto", "stock"].map(|kernels| {
@@ -48,6 +51,36 @@ fn context_options_reach_llama_cpp_under_both_kernels() {
         assert!(distance(&ours, &stock) < 0.25, "{flags}: {}", distance(&ours, &stock));
         assert_eq!(distance(&ours, &plain) > 0.25, changes_the_model, "{flags}");
     }
+}
+
+#[test]
+fn each_of_yarns_parameters_has_its_own_effect() {
+    let flags = [
+        "",
+        "--yarn-orig-ctx 256",
+        "--yarn-attn-factor 1.5",
+        "--yarn-ext-factor 0.5",
+        "--yarn-beta-fast 512",
+        "--yarn-beta-slow 16",
+    ];
+    let variables = [("ROPE_SCALING", "yarn"), ("ROPE_FACTOR", "4")];
+    let all = flags.map(|flags| scores(&start(flags, &variables)));
+    for (index, one) in all.iter().enumerate() {
+        assert!(!all[..index].contains(one), "{}", flags[index]);
+    }
+}
+
+#[test]
+fn a_context_that_is_too_long_to_hold_shrinks_and_says_so() {
+    let model = tiny_with(|metadata| metadata.set("llama.context_length", 1_u32 << 30));
+    let server = Server::start(model.path(), &[]);
+    let total = server.get("/info").ok()["max_total_tokens"].take();
+    let log = server.log();
+    assert!(
+        log.contains(&format!("The context shrinks from 1073741824 to {total} tokens")),
+        "{log}"
+    );
+    assert!(!start("", &[]).log().contains("shrinks"));
 }
 
 #[test]

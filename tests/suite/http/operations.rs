@@ -41,7 +41,7 @@ fn a_server_that_cannot_start_says_why() {
         (&["--model-gguf", tiny, "--max-input-tokens", "4096"], "no room"),
         (&["--model-gguf", tiny, "--api-key", ""], "--api-key"),
         (&["--model-gguf", tiny, "--rope-scaling", "dynamic"], "linear, yarn"),
-        (&["--model-gguf", tiny, "--type-v", "q4-0", "--disable-flash-attention"], "flash_attn"),
+        (&["--model-gguf", tiny, "--type-v", "q4-0", "--disable-flash-attention"], "needs flash"),
         (&["--model-gguf", tiny, "--otlp-endpoint", "not a url"], "--otlp-endpoint"),
         (&["--model-gguf", tiny, "--tokenizer-config-path", "Cargo.toml"], "Cargo.toml"),
         (&["--model-gguf", "missing.gguf", "--json-output"], r#""level":"ERROR""#),

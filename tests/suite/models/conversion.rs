@@ -32,15 +32,24 @@ fn smollm_agrees_with_transformers() {
     }
 }
 
-/// The first logits after 100 tokens.
-fn first_logits(checkpoint: &Checkpoint) -> [f32; 4] {
+/// The first logits of the checkpoint after [`long_prompt`], under each RoPE scaling.
+pub const PLAIN: [f32; 4] = [1.397, -0.628, 0.714, 2.352];
+pub const LINEAR_2: [f32; 4] = [1.28, -0.862, 0.892, 2.495];
+pub const YARN_4: [f32; 4] = [1.799, -0.571, 0.453, 1.598];
+pub const SHARPER_YARN_4: [f32; 4] = [1.665, -0.457, 0.179, 1.851];
+
+pub fn long_prompt() -> Vec<TokenId> {
+    (0..100).map(|index| index * 37 % 256).collect()
+}
+
+fn last_logits(checkpoint: &Checkpoint) -> Vec<f32> {
     let folder = checkpoint.write();
-    let tokens = Vec::from_iter((0..100).map(|index: TokenId| index * 37 % 256));
-    *logits(&load(&Checkpoint::convert(&folder, "f32").unwrap()), &tokens).first_chunk().unwrap()
+    logits(&load(&Checkpoint::convert(&folder, "f32").unwrap()), &long_prompt())
 }
 
 #[track_caller]
-fn assert_close(found: [f32; 4], expected: [f32; 4]) {
+pub fn assert_close(logits: &[f32], expected: [f32; 4]) {
+    let found = &logits[..4];
     let close = found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 0.02);
     assert!(close, "{found:?} is not {expected:?}");
 }
@@ -55,23 +64,23 @@ fn rope_scalings_agree_with_transformers() {
     let mut sharper = yarn.clone();
     (sharper["attention_factor"], sharper["rope_theta"]) = (json!(1.3), json!(500));
     for (key, scaling, expected) in [
-        ("rope_scaling", Value::Null, [1.397, -0.628, 0.714, 2.352]),
-        ("rope_scaling", json!({ "type": "linear", "factor": 2 }), [1.28, -0.862, 0.892, 2.495]),
+        ("rope_scaling", Value::Null, PLAIN),
+        ("rope_scaling", json!({ "type": "linear", "factor": 2 }), LINEAR_2),
         ("rope_scaling", llama3, [1.546, -0.631, 0.78, 2.143]),
-        ("rope_scaling", yarn, [1.799, -0.571, 0.453, 1.598]),
-        ("rope_parameters", sharper, [1.665, -0.457, 0.179, 1.851]),
+        ("rope_scaling", yarn, YARN_4),
+        ("rope_parameters", sharper, SHARPER_YARN_4),
     ] {
         let mut checkpoint = Checkpoint::new();
         checkpoint.config[key] = scaling;
-        assert_close(first_logits(&checkpoint), expected);
+        assert_close(&last_logits(&checkpoint), expected);
     }
 }
 
 #[test]
 fn the_number_format_of_the_weights_changes_nothing() {
     let [f32, f16, bf16] = [Dtype::F32, Dtype::F16, Dtype::BF16]
-        .map(|dtype| first_logits(&Checkpoint { dtype, ..Checkpoint::new() }));
-    assert_eq!((f16, bf16), (f32, f32));
+        .map(|dtype| last_logits(&Checkpoint { dtype, ..Checkpoint::new() }));
+    assert!(f16 == f32 && bf16 == f32);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod conversion;
 mod files;
 mod hub;
 mod inspect;
+mod options;
 mod script;
 
 use crate::support::models::locate;
