@@ -1,8 +1,9 @@
-//! BERT, T5 and Idefics3. The token ids are from `transformers` 5.17.
+//! BERT, T5 and Idefics3. The token ids and probabilities are from `transformers` 5.17.
 
 use super::checkpoint::Checkpoint;
 use super::{assert_says, by_id};
 use crate::support::models::{FLAN_T5, MINILM, RERANKER, SMOLVLM, hub, locate};
+use crate::support::server::Server;
 use serde_json::{Value, json};
 use std::fs;
 use tokenloom::llama::Model;
@@ -36,6 +37,20 @@ fn t5_normalizes_as_sentencepiece_does() {
     let text = "translate English to German:  The ﬁne house is wonderful.";
     let tokens = vocabulary(FLAN_T5).vocab().tokenize(text, true, true);
     assert_eq!(tokens, [13959, 1566, 12, 2968, 10, 37, 1399, 629, 19, 1627, 5, 1]);
+}
+
+#[test]
+fn plain_t5_has_the_probabilities_of_transformers() {
+    let server = Server::start(&hub("google-t5/t5-small:f16").gguf, &[]);
+    let parameters = json!({ "max_new_tokens": 20, "details": true, "top_n_tokens": 3 });
+    let prompt = "translate English to German: The fine house is wonderful.";
+    let reply =
+        server.post("/generate", &json!({ "inputs": prompt, "parameters": parameters })).ok();
+    assert_eq!(reply["generated_text"], "Das schöne Haus ist wunderbar.");
+    for (rank, expected) in [-0.7715, -2.4353, -2.8471].into_iter().enumerate() {
+        let found = reply["details"]["top_tokens"][0][rank]["logprob"].as_f64().unwrap();
+        assert!((found - expected).abs() < 0.01, "{found} is not {expected}");
+    }
 }
 
 #[test]
