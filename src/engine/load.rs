@@ -123,10 +123,12 @@ impl Loaded {
         let draft = draft_gguf
             .map(|path| Model::load_with(&path, kernels, settings).map(Arc::new))
             .transpose()?;
-        let fit = wishes.fit(Needs::of(&model, draft.as_deref())?, Host::detect()?)?;
+        let needs =
+            Needs::of(&model, draft.as_deref())?.with_weights(images.weight_bytes(&located));
+        let fit = wishes.fit(needs, Host::detect()?)?;
         let open = |dir| Store::new(dir, &model, &located, &adapter_files, fit).map(Arc::new);
         let states = state_dir.map(open).transpose()?;
-        let images = Images::load(images, located.projector, &model, fit)?;
+        let images = Images::load(images, &located, &model, fit)?;
 
         let json = located.tokenizer_json.map(|path| {
             read_tokenizer(&path, &model)

@@ -88,6 +88,11 @@ impl Needs {
         })
     }
 
+    /// With more weights, such as a projector's.
+    pub fn with_weights(self, bytes: u64) -> Needs {
+        Needs { weight_bytes: self.weight_bytes + bytes, ..self }
+    }
+
     /// The longest request, and the largest pool, that are chosen unasked.
     fn defaults(self) -> (usize, usize) {
         let trained = self.trained_context;

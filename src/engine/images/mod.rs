@@ -19,10 +19,10 @@ pub use options::{ImageOptions, ProjectorSource};
 use super::{Error, Invalid, LoadError};
 use crate::backend::{CacheScope, Picture, Shown};
 use crate::llama::{Model, Projector, ProjectorError, Tiles};
+use crate::model::Located;
 use crate::model::fit::Fit;
 use cache::Cache;
 use pixels::Pixels;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::Semaphore;
 use tokio::task;
@@ -45,7 +45,7 @@ impl Images {
     /// `None` if the model is to have no projector. Blocks while it reads the weights.
     pub fn load(
         options: ImageOptions,
-        located: Option<PathBuf>,
+        located: &Located,
         model: &Arc<Model>,
         fit: Fit,
     ) -> Result<Option<Arc<Images>>, LoadError> {

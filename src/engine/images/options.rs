@@ -3,10 +3,10 @@
 use crate::backend::STEP_ROWS;
 use crate::engine::LoadError;
 use crate::llama::{Model, Part, Projector, ProjectorError, ProjectorOptions};
-use crate::model::check_projector;
 use crate::model::fit::Fit;
+use crate::model::{Located, check_projector};
 use std::num::NonZeroU16;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 #[derive(Clone, Debug)]
@@ -49,20 +49,32 @@ impl Default for ImageOptions {
 }
 
 impl ImageOptions {
+    fn file<'a>(&'a self, located: &'a Located) -> Option<&'a Path> {
+        match &self.projector {
+            ProjectorSource::Located => located.projector.as_deref(),
+            ProjectorSource::File(path) => Some(path),
+            ProjectorSource::None => None,
+        }
+    }
+
+    /// The size of the projector. A file that cannot be read is reported when it is loaded.
+    pub(in crate::engine) fn weight_bytes(&self, located: &Located) -> u64 {
+        self.file(located).and_then(|path| path.metadata().ok()).map_or(0, |facts| facts.len())
+    }
+
     pub(super) fn load_projector(
         &self,
-        located: Option<PathBuf>,
+        located: &Located,
         model: &Arc<Model>,
         fit: Fit,
     ) -> Result<Option<Projector>, LoadError> {
-        let (path, advice) = match (&self.projector, &located) {
-            (ProjectorSource::File(path), _) => (path, ""),
-            (ProjectorSource::Located, Some(path)) => (path, "; --no-mmproj serves text alone"),
-            _ if self.min_tokens.or(self.max_tokens).is_some() => {
-                return Err(LoadError::Images("a limit on image tokens needs a projector".into()));
-            }
-            _ => return Ok(None),
+        let Some(path) = self.file(located) else {
+            let unused =
+                |_| Err(LoadError::Images("a limit on image tokens needs a projector".into()));
+            return self.min_tokens.or(self.max_tokens).map_or(Ok(None), unused);
         };
+        let is_named = matches!(self.projector, ProjectorSource::File(_));
+        let advice = if is_named { "" } else { "; --no-mmproj serves text alone" };
         let failed = |cause: &dyn ToString| LoadError::Images(cause.to_string() + advice);
         check_projector(path).map_err(|error| failed(&error))?;
         let step_rows = STEP_ROWS.min(fit.pool_tokens);
