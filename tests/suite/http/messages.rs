@@ -44,6 +44,10 @@ fn thinking_ends_with_its_budget_and_the_answer_follows() {
         assert!(message["content"][1]["text"].as_str().unwrap().starts_with("aa"), "{message}");
         assert_eq!(message["stop_reason"], "end_turn");
     }
+    let brief = saying(&[("a", 100), ("</think>", 95), ("<|im_end|>", 85)]);
+    let message = thinker().post(MESSAGES, &chat("Hi", with(brief, thinking))).ok();
+    assert!((2..6).contains(&message["content"][0]["thinking"].as_str().unwrap().len()));
+    assert_eq!(message["stop_reason"], "end_turn");
 }
 
 #[test]

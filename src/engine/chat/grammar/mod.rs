@@ -91,11 +91,14 @@ impl Lark<'_> {
     /// Text up to and with `close`, which is forced once the budget is spent.
     fn reasoning(&mut self, close: &str) -> String {
         let Some(budget) = self.layout.budget else { return self.through("TEXT", close) };
-        let spelled = format!("TEXT {}", quote(close));
-        let closed = self.rule(&format!("[lazy, max_tokens={budget}]"), &spelled);
-        let open = self.rule(&format!("[max_tokens={budget}]"), "TEXT");
-        // At the limit, llguidance ends the lexeme that was named first.
-        format!("({open} {} | {closed})", self.literal(close))
+        let [limit, lazy] = ["", "lazy, "].map(|lazy| format!("[{lazy}max_tokens={budget}]"));
+        // At the limit, llguidance ends the lexeme that was named first, so that one is unlike the
+        // others. Without a line's end before the marker, a model reasons on in its answer.
+        let cut = self.rule(&limit, "/(?s:.+)/");
+        let forced = self.literal(&format!("\n{close}"));
+        let (text, special) = (self.rule(&limit, "TEXT"), self.literal(close));
+        let spelled = self.rule(&lazy, &format!("TEXT {}", quote(close)));
+        format!("({cut} {forced} | {text} {special} | {spelled})")
     }
 
     fn header(&self, channels: &Channels, name: &str) -> String {

@@ -116,10 +116,11 @@ fn reasoning_ends_with_its_budget() {
             let layout = Layout { channels, budget, is_thinking, ..layout };
             let open = if is_thinking { "" } else { thinking.open };
             let reply = |thought: &str| [open, thought, thinking.close, header, "Hi"].concat();
-            for thought in ["", "a", &"a".repeat(40)] {
+            for thought in ["", "a", &("a".repeat(40) + "\n")] {
                 assert!(allows(&layout, None, &reply(thought)), "{}", reply(thought));
             }
-            assert!(!allows(&layout, None, &reply(&"a".repeat(41))));
+            assert!(!allows(&layout, None, &reply(&"a".repeat(40))));
+            assert!(!allows(&layout, None, &reply(&("a".repeat(41) + "\n"))));
         }
     }
 }
