@@ -24,6 +24,8 @@ pub struct Layout {
     pub tools: Tools,
     /// The special tokens that the model has for parts of all this, with their spellings.
     pub specials: Vec<(TokenId, String)>,
+    /// The tokens that close the reasoning, special or not. Empty if they are unknown.
+    pub closing: Vec<TokenId>,
 }
 
 impl Layout {
@@ -34,6 +36,13 @@ impl Layout {
         let tokens = texts.flat_map(|text| vocab.tokenize(text, false, true));
         let spelled = |token| (token, String::from_utf8_lossy(vocab.bytes(token)).into_owned());
         self.specials = tokens.filter(|&token| vocab.is_special(token)).map(spelled).collect();
+
+        let close = self.thinking.map_or("", |thinking| thinking.close);
+        let closing = vocab.tokenize(close, false, true);
+        // SentencePiece puts a space before a marker that is no token.
+        if closing.iter().flat_map(|&token| vocab.bytes(token)).eq(close.as_bytes()) {
+            self.closing = closing;
+        }
     }
 
     /// The ways to write a call.

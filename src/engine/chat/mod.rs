@@ -103,7 +103,7 @@ impl ChatTemplate {
             syntax: (!chat.tools.shown().is_empty()).then_some(syntax),
             anchored: syntax.anchored,
             tools: chat.tools,
-            specials: Vec::new(),
+            ..Layout::default()
         };
         Ok((text, layout))
     }

@@ -95,10 +95,14 @@ impl Lark<'_> {
         // At the limit, llguidance ends the lexeme that was named first, so that one is unlike the
         // others. Without a line's end before the marker, a model reasons on in its answer.
         let cut = self.rule(&limit, "/(?s:.+)/");
-        let forced = self.literal(&format!("\n{close}"));
+        // Forced as text, it could be spelled in pieces, which the model would not know for it.
+        let forced = match &self.layout.closing[..] {
+            [] => self.literal(close),
+            tokens => tokens.iter().map(|id| format!("<[{id}]> ")).collect(),
+        };
         let (text, special) = (self.rule(&limit, "TEXT"), self.literal(close));
         let spelled = self.rule(&lazy, &format!("TEXT {}", quote(close)));
-        format!("({cut} {forced} | {text} {special} | {spelled})")
+        format!("({cut} \"\\n\" {forced} | {text} {special} | {spelled})")
     }
 
     fn header(&self, channels: &Channels, name: &str) -> String {
