@@ -5,7 +5,7 @@
 
 use super::unpack::Widen;
 use super::{PREFETCH, Sums};
-use crate::kernels::simd::{Fetch, LANES, Line, Simd};
+use crate::kernels::simd::{Fetch, LANES, Line, Simd, padded};
 
 /// Blocks of 16 columns in a stretch.
 const STRETCH: usize = 8;
@@ -41,6 +41,28 @@ pub fn multiply<S: Simd, F: Widen>(
                 };
             }
             by_count!(1 2 3 4 5 6 7 8 9 10 11 12);
+        }
+    }
+}
+
+/// Turns up to a panel's `rows` into columns. An image encoder's weights are packed anew for each
+/// product, so this must be quick.
+#[inline(always)]
+pub fn pack<S: Simd>(s: S, rows: &[u8], row_bytes: usize, panel: &mut [Line]) {
+    for (vector, rows) in rows.chunks(LANES * row_bytes).enumerate() {
+        for (index, columns) in panel.chunks_mut(2 * LANES).enumerate() {
+            let next = rows.as_ptr_range().end.cast::<Line>().wrapping_add(index * LANES);
+            s.prefetch_lines(next, LANES, Fetch::Later);
+            let mut pairs = [s.splat_int(0); LANES];
+            for (pair, row) in pairs.iter_mut().zip(rows.chunks_exact(row_bytes)) {
+                *pair = s.load_bytes(&padded(row, index));
+            }
+            s.transpose(&mut pairs);
+            let columns: &mut [[[[i16; LANES]; 2]; 2]] = bytemuck::cast_slice_mut(columns);
+            for ([even, odd], pair) in columns.iter_mut().zip(pairs) {
+                s.store_shorts(s.shift_right_signed(s.shift_left(pair, 16), 16), &mut even[vector]);
+                s.store_shorts(s.shift_right_signed(pair, 16), &mut odd[vector]);
+            }
         }
     }
 }

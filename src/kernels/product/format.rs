@@ -4,7 +4,7 @@
 //! product then never adds across lanes. Bits only change places, so a packed matrix is exactly as
 //! large as the file's.
 
-use super::{Encoding, PANEL_ROWS, Span};
+use super::{Encoding, PANEL_ROWS, Span, floats};
 use crate::kernels::simd::vectorize;
 use crate::kernels::{Isa, Line};
 use std::ops::Range;
@@ -95,10 +95,16 @@ impl Format {
             if rows.len() < PANEL_ROWS * row_bytes {
                 panel.fill(Line::default());
             }
-            with_format!(self, F => F::LAYOUT.pack(rows, row_bytes, panel));
-            with_format!(self, F => vectorize!(isa, |s| for lines in panel.chunks_exact_mut(F::LAYOUT.lines()) {
-                respread::<_, F>(s, lines);
-            }), ());
+            with_format!(
+                self,
+                F => vectorize!(isa, |s| {
+                    F::LAYOUT.pack(rows, row_bytes, panel);
+                    for lines in panel.chunks_exact_mut(F::LAYOUT.lines()) {
+                        respread::<_, F>(s, lines);
+                    }
+                }),
+                vectorize!(isa, |s| floats::pack(s, rows, row_bytes, panel))
+            );
         }
     }
 }
