@@ -1,6 +1,6 @@
 //! Constrained output, on llguidance.
 
-use super::ChoiceError;
+use super::{ChoiceError, gbnf};
 use crate::TokenId;
 use crate::llama::Model;
 use llguidance::api::TopLevelGrammar;
@@ -16,6 +16,8 @@ pub enum GrammarSource {
     JsonSchema(Value),
     /// Matches the whole reply.
     Regex(String),
+    /// Rules in llama.cpp's notation, of which `root` matches the whole reply.
+    Gbnf(String),
     /// A schema whose keywords are skipped where they cannot be enforced.
     LenientJsonSchema(Value),
     /// Rules in llguidance's Lark, which name the `parts` as `@part0`, `@part1` and so on.
@@ -25,10 +27,24 @@ pub enum GrammarSource {
     },
 }
 
-impl From<GrammarSource> for TopLevelGrammar {
-    fn from(source: GrammarSource) -> TopLevelGrammar {
-        let lenient = matches!(source, GrammarSource::LenientJsonSchema(_));
-        match source {
+impl GrammarSource {
+    /// Any JSON object. Held to one line, and with no schema to guide it, a small model that is used
+    /// to indenting writes nonsense. So it may indent, within bounds.
+    pub fn any_object() -> GrammarSource {
+        let layout = json!({"whitespace_pattern": r" |\n[ \t]{0,20}"});
+        GrammarSource::JsonSchema(json!({"type": "object", "x-guidance": layout}))
+    }
+
+    /// `lark_of` translates GBNF, which can name the tokens of a vocabulary.
+    pub(crate) fn translate(
+        self,
+        lark_of: &dyn Fn(&str) -> Result<String, String>,
+    ) -> Result<TopLevelGrammar, GrammarError> {
+        let lenient = matches!(self, GrammarSource::LenientJsonSchema(_));
+        Ok(match self {
+            GrammarSource::Gbnf(rules) => {
+                TopLevelGrammar::from_lark(lark_of(&rules).map_err(GrammarError)?)
+            }
             GrammarSource::Regex(regex) => TopLevelGrammar::from_regex(&regex),
             GrammarSource::JsonSchema(mut schema)
             | GrammarSource::LenientJsonSchema(mut schema) => {
@@ -49,13 +65,13 @@ impl From<GrammarSource> for TopLevelGrammar {
             GrammarSource::Lark { rules, parts } => {
                 let mut whole = TopLevelGrammar::from_lark(rules);
                 for (index, part) in parts.into_iter().enumerate() {
-                    let mut grammars = TopLevelGrammar::from(part).grammars;
+                    let mut grammars = part.translate(lark_of)?.grammars;
                     grammars[0].name = Some(format!("part{index}"));
                     whole.grammars.extend(grammars);
                 }
                 whole
             }
-        }
+        })
     }
 }
 
@@ -73,16 +89,23 @@ impl GrammarError {
 fn reword(cause: impl ToString) -> String {
     match cause.to_string().replace("<non-verbose/>", "").trim() {
         cause if cause.contains("NoExtensionBias") => "no text can satisfy it".to_owned(),
+        // These quote its own source, or that of a grammar that the caller did not write.
+        cause if cause.contains("(grammar) too big") || cause.contains("symbols.len()") => {
+            "it is too large to compile".to_owned()
+        }
         cause => cause.to_owned(),
     }
 }
 
 /// Compiles grammars against one vocabulary. Making one takes a moment; keep it.
-pub struct GrammarCompiler(ParserFactory);
+pub struct GrammarCompiler {
+    model: Arc<Model>,
+    factory: ParserFactory,
+}
 
 impl GrammarCompiler {
     pub fn new(model: Arc<Model>) -> Result<GrammarCompiler, GrammarError> {
-        let tokens: TokEnv = Arc::new(Tokens::new(model)?);
+        let tokens: TokEnv = Arc::new(Tokens::new(model.clone())?);
         let mut factory = ParserFactory::new_simple(&tokens).map_err(GrammarError::new)?;
         // Its log and its long errors quote the reply.
         let limits = factory.quiet().limits_mut();
@@ -90,11 +113,12 @@ impl GrammarCompiler {
         // Each optional property that could come next takes a few items.
         limits.max_items_in_row = 50_000;
         limits.step_max_items = 100_000;
-        Ok(GrammarCompiler(factory))
+        Ok(GrammarCompiler { model, factory })
     }
 
     pub fn compile(&self, source: GrammarSource) -> Result<Grammar, GrammarError> {
-        let mut matcher = Matcher::new(self.0.create_parser(source.into()));
+        let grammar = source.translate(&|rules| gbnf::to_lark(rules, self.model.vocab()))?;
+        let mut matcher = Matcher::new(self.factory.create_parser(grammar));
         // The first mask finds the faults that compiling does not, and is the slowest.
         matcher.compute_mask_or_eos().map_err(GrammarError::new)?;
         // The text that it forces first can be endless. That must fail here, not on the worker.

@@ -2,6 +2,7 @@
 
 mod distribution;
 mod draw;
+mod gbnf;
 mod grammar;
 mod penalties;
 mod sampler;

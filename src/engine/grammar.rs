@@ -15,10 +15,10 @@ const MAX_PROPERTIES: usize = 5000;
 /// JSON Schema's, and those of llguidance's `x-guidance`.
 const REGEX_KEYWORDS: [&str; 4] =
     ["pattern", "whitespace_pattern", "item_separator", "key_separator"];
-/// The compiler recurses along a chain of `$ref`s, which only the size of a schema bounds. This is
+/// The compiler recurses along a chain of `$ref`s or rules, which only their size bounds. This is
 /// address space: memory is taken as far as it is used.
 const STACK_PER_BYTE: usize = 1024;
-const BASE_STACK: usize = 8 << 20;
+const BASE_STACK: usize = 16 << 20;
 
 pub struct Grammars {
     model: Arc<Model>,
@@ -76,6 +76,7 @@ impl Size {
     fn add_source(&mut self, source: &GrammarSource) -> Result<(), Invalid> {
         match source {
             GrammarSource::Regex(regex) => self.regex_bytes += regex.len(),
+            GrammarSource::Gbnf(rules) => self.bytes += rules.len(),
             GrammarSource::JsonSchema(schema) | GrammarSource::LenientJsonSchema(schema) => {
                 self.add(schema, 1)?;
                 self.bytes += schema.to_string().len();

@@ -1,9 +1,11 @@
 //! llama.cpp's own samplers, which tests hold ours to.
 
-use super::sys;
+use super::{Model, sys};
 use crate::TokenId;
+use std::ffi::CString;
+use std::marker::PhantomData;
 
-pub struct StockSampler(*mut sys::llama_sampler);
+pub struct StockSampler<'model>(*mut sys::llama_sampler, PhantomData<&'model Model>);
 
 /// What a sampler makes of a row of logits.
 pub struct Applied {
@@ -15,14 +17,14 @@ pub struct Applied {
 /// Sampler constructors that take only numbers, and check none of them by aborting.
 macro_rules! constructors {
     ($($name:ident = $init:ident($($argument:ident: $type:ty),*);)*) => {$(
-        pub fn $name($($argument: $type),*) -> StockSampler {
+        pub fn $name($($argument: $type),*) -> Self {
             // SAFETY: takes plain values.
-            StockSampler(unsafe { sys::$init($($argument),*) })
+            StockSampler(unsafe { sys::$init($($argument),*) }, PhantomData)
         }
     )*};
 }
 
-impl StockSampler {
+impl<'model> StockSampler<'model> {
     constructors! {
         temperature = llama_sampler_init_temp_ext(temperature: f32, range: f32, exponent: f32);
         top_k = llama_sampler_init_top_k(k: i32);
@@ -34,6 +36,17 @@ impl StockSampler {
         penalties = llama_sampler_init_penalties(
             size: i32, window: i32, repetition: f32, frequency: f32, presence: f32
         );
+    }
+
+    /// `None` if llama.cpp refuses the GBNF.
+    pub fn grammar(model: &'model Model, rules: &str) -> Option<Self> {
+        let rules = CString::new(rules).ok()?;
+        // SAFETY: both strings are terminated, and the sampler borrows the vocabulary's owner.
+        let raw = unsafe {
+            let vocab = sys::llama_model_get_vocab(model.raw());
+            sys::llama_sampler_init_grammar(vocab, rules.as_ptr(), c"root".as_ptr())
+        };
+        (!raw.is_null()).then(|| StockSampler(raw, PhantomData))
     }
 
     pub fn apply(&mut self, logits: impl IntoIterator<Item = (TokenId, f32)>) -> Applied {
@@ -57,7 +70,7 @@ impl StockSampler {
     }
 }
 
-impl Drop for StockSampler {
+impl Drop for StockSampler<'_> {
     fn drop(&mut self) {
         // SAFETY: it is ours, and in no chain.
         unsafe { sys::llama_sampler_free(self.0) };

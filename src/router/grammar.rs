@@ -3,14 +3,17 @@
 use super::failure::Failure;
 use crate::decode::GrammarSource;
 use crate::engine::close_objects;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Deserializer, de};
+use serde_json::Value;
 
 #[derive(Clone, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", expecting = "an object with a `type`")]
 pub enum Format {
     Text,
     Regex {
+        value: String,
+    },
+    Gbnf {
         value: String,
     },
     #[serde(alias = "json")]
@@ -33,14 +36,32 @@ pub struct Named {
     schema: Value,
 }
 
+/// Reads a `grammar`. At llama-server that is a string of GBNF, which is empty for none.
+pub fn or_gbnf<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Format>, D::Error> {
+    match Value::deserialize(field)? {
+        Value::String(value) => Ok((!value.is_empty()).then_some(Format::Gbnf { value })),
+        format => Option::deserialize(format).map_err(de::Error::custom),
+    }
+}
+
 impl Format {
+    /// Sets the `grammar` of a request that may have one already.
+    pub fn apply(self, grammar: &mut Option<GrammarSource>) -> Result<(), Failure> {
+        match self.grammar()?.and_then(|new| grammar.replace(new)) {
+            Some(_) => Err(Failure::invalid("a reply may have a `grammar` or a format, not both")),
+            None => Ok(()),
+        }
+    }
+
     pub fn grammar(self) -> Result<Option<GrammarSource>, Failure> {
         let is_tgis =
             matches!(self, Format::JsonObject { .. } | Format::JsonSchema { value: Some(_), .. });
         let schema = match self {
             Format::Text => return Ok(None),
             Format::Regex { value } => return Ok(Some(GrammarSource::Regex(value))),
-            Format::JsonObject { value } => value.unwrap_or_else(|| json!({"type": "object"})),
+            Format::Gbnf { value } => return Ok(Some(GrammarSource::Gbnf(value))),
+            Format::JsonObject { value: None } => return Ok(Some(GrammarSource::any_object())),
+            Format::JsonObject { value: Some(schema) } => schema,
             Format::JsonSchema { json_schema, value, schema } => {
                 let schema = value.or(json_schema).map(|named| named.schema).or(schema);
                 schema.ok_or_else(|| Failure::invalid("`json_schema` has no `schema`"))?

@@ -102,6 +102,8 @@ fn formats_are_enforced() {
         \"additionalProperties\": false}\r\n";
     let reply: Value = said(&["--schema", &file(schema).1, "Hi"], "").parse().unwrap();
     assert_eq!(reply, json!({"n": 7}));
+    let rules = "\u{FEFF}root ::= \"a\" more # one\r\nmore ::= \"b\"\r\n";
+    assert_eq!(said(&["--grammar", &file(rules).1, "Hi"], ""), "ab\n");
     assert!(said(&["--json", "Hi"], "").starts_with('{'));
     assert_eq!(said(&["--regex", "🦀{2}", "Hi"], ""), "🦀🦀\n");
 }

@@ -12,7 +12,6 @@ use crate::engine::{
 };
 use anyhow::{Result, bail};
 use reply::Printer;
-use serde_json::json;
 use std::io::{self, ErrorKind, IsTerminal};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -51,6 +50,9 @@ pub struct Args {
     /// Reply with a match of a regular expression
     #[arg(long, group = "format")]
     regex: Option<String>,
+    /// Reply by the rules of a GBNF grammar
+    #[arg(long, value_name = "FILE", group = "format", alias = "grammar-file")]
+    grammar: Option<PathBuf>,
     /// After a reply, list its tokens with so many of the likeliest for each place
     #[arg(long, value_name = "N")]
     top_n_tokens: Option<usize>,
@@ -142,9 +144,12 @@ impl Args {
     }
 
     fn grammar(&self) -> Result<Option<GrammarSource>> {
-        let any_object = self.json.then(|| json!({"type": "object"}));
-        let schema = self.schema.as_deref().map(input::read_json).transpose()?.or(any_object);
-        Ok(schema.map(GrammarSource::JsonSchema).or(self.regex.clone().map(GrammarSource::Regex)))
+        let schema = self.schema.as_deref().map(input::read_json).transpose()?;
+        let rules = self.grammar.as_deref().map(input::read).transpose()?;
+        Ok((self.json.then(GrammarSource::any_object))
+            .or(schema.map(GrammarSource::JsonSchema))
+            .or(rules.map(GrammarSource::Gbnf))
+            .or(self.regex.clone().map(GrammarSource::Regex)))
     }
 
     fn sampling(&self, engine: &Engine) -> Result<Sampling> {

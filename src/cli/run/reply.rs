@@ -33,7 +33,7 @@ impl<'a> Printer<'a> {
         let (mut tokens, mut first_token) = (Vec::new(), None);
         while let Some(token) = generation.next().await {
             first_token.get_or_insert_with(|| asked.elapsed());
-            tokens.push(token?);
+            tokens.push(token.inspect_err(|_| drop(self.end_line()))?);
             let is_last = generation.summary().is_some();
             for part in generation.parser.parse(&tokens[tokens.len() - 1..], is_last) {
                 self.show(part, said)?;

@@ -124,7 +124,7 @@ pub fn read(json: &Value, request: &mut GenerateRequest) -> Result<(), Failure> 
     request.shortens_reply = true;
     request.stops.strings.extend(stop_sequences);
     if let Some(format) = output_config.and_then(|output| output.format).or(output_format) {
-        request.grammar = format.grammar()?;
+        format.apply(&mut request.grammar)?;
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use crate::decode::{Logprobs, Stops};
 use crate::engine::{GenerateRequest, Loaded, Prompt, SamplerOptions, StateOptions};
 use crate::router::body::{self, Unsupported};
 use crate::router::failure::Failure;
-use crate::router::grammar::Format;
+use crate::router::grammar::{self, Format};
 use crate::router::state;
 use serde::Deserialize;
 use serde_json::Value;
@@ -23,7 +23,6 @@ const UNSUPPORTED: &Unsupported = &[
     ("adapter_id", &[]),
     ("chat_template", &[]),
     ("documents", &[]),
-    ("grammar", &[]),
     ("max_new_tokens", &[]),
     ("include_stop_str_in_output", &[]),
 ];
@@ -46,6 +45,8 @@ pub struct Options {
     response_format: Option<Format>,
     #[serde(skip)]
     state: StateOptions,
+    #[serde(deserialize_with = "grammar::or_gbnf")]
+    grammar: Option<Format>,
 }
 
 #[derive(Default, Deserialize)]
@@ -107,7 +108,10 @@ impl Options {
             Some(Stop::One(stop)) => vec![stop.clone()],
             Some(Stop::Many(stops)) => stops.clone(),
         };
-        let grammar = self.response_format.clone().map_or(Ok(None), Format::grammar)?;
+        let mut grammar = None;
+        for format in self.grammar.iter().chain(&self.response_format) {
+            format.clone().apply(&mut grammar)?;
+        }
         let request = |(prompt, choice): (&Prompt, usize)| GenerateRequest {
             shortens_reply: false,
             score_prompt: self.echo,

@@ -7,7 +7,7 @@ use crate::engine::{GenerateRequest, Invalid, Prompt, SamplerOptions, StateOptio
 use crate::llama::Vocab;
 use crate::router::body::{self, Body, Unsupported};
 use crate::router::failure::Failure;
-use crate::router::grammar::Format;
+use crate::router::grammar::{self, Format};
 use crate::router::state;
 use serde::Deserialize;
 use std::mem;
@@ -45,6 +45,7 @@ pub struct Parameters {
     pub truncate: Option<usize>,
     #[serde(alias = "stop_sequences")]
     stop: Vec<String>,
+    #[serde(deserialize_with = "grammar::or_gbnf")]
     grammar: Option<Format>,
     adapter_id: Option<String>,
     watermark: bool,

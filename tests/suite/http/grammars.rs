@@ -67,7 +67,7 @@ fn a_bad_grammar_is_refused_with_its_cause() {
         (schema(json!({"properties": {"a": {"$ref": "#"}}, "required": ["a"]})), "grammar"),
         (json!({"type": "json", "value": "{"}), "EOF"),
         (json!({"type": "json", "value": 1}), "JSON object"),
-        (json!({"type": "gbnf"}), "unknown variant `gbnf`"),
+        (json!({"type": "ebnf"}), "unknown variant `ebnf`"),
         (schema(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
         (schema(json!({"type": "integer", "minimum": 2, "maximum": 1})), "minimum"),
         (schema(json!({"$ref": "#/$defs/missing"})), "missing"),
@@ -101,5 +101,71 @@ fn only_tgis_forms_forbid_unlisted_keys() {
         // `,` wins wherever it is allowed.
         let options = json!({"response_format": format, "logit_bias": {"44": 100}});
         assert_eq!(text(server.post(CHAT, &chat("Hi", options))), expected);
+    }
+}
+
+#[test]
+fn gbnf_is_enforced_wherever_it_is_given() {
+    let server = Server::tiny(&[]);
+    let rules = "\u{FEFF}root ::= \"(\" (root | \"é\") \")\" # Nested\r\n";
+    // `(` loses wherever it can.
+    let options = json!({"logit_bias": {"40": -100}, "max_tokens": 20});
+    let gbnf = json!({"type": "gbnf", "value": rules});
+    for field in [json!({"grammar": rules}), json!({"response_format": gbnf})] {
+        assert_eq!(text(server.post(CHAT, &chat("Hi", with(options.clone(), field)))), "(é)");
+    }
+    let call = generate("Hi", json!({"grammar": "root ::= \"a\""}));
+    assert_eq!(server.post("/generate", &call).ok()["generated_text"], "a");
+
+    let both = json!({"grammar": rules, "response_format": {"type": "json_object"}});
+    server.post(CHAT, &chat("Hi", both)).assert_refused(422, "not both");
+    let free = |options| text(server.post(CHAT, &chat("Hi", options)));
+    assert_eq!(free(json!({"grammar": ""})), free(json!({})));
+}
+
+#[test]
+fn bad_gbnf_is_refused_with_its_cause() {
+    let server = Server::tiny(&[]);
+    let root = |items: String| format!("root ::= {items}");
+    let doubling = (0..60).map(|n| format!("r{n} ::= r{0} r{0}\n", n + 1)).collect::<String>();
+    for (rules, cause) in [
+        ("start ::= \"a\"".into(), "the rule `root` is not defined"),
+        (root("word".into()), "the rule `word` is not defined"),
+        ("\nroot = \"a\"".into(), "expected `::=` at line 2, column 6"),
+        (root("(\"a\"".into()), "expected `)`"),
+        (root("[a-".into()), "expected `]`"),
+        (root(r#""\d""#.into()), "unknown escape"),
+        (root(r#""\u12""#.into()), "4 hexadecimal digits"),
+        (root("*".into()), "nothing to repeat"),
+        (root("\"a\"{3,2}".into()), "less than the first"),
+        (root("\"a\"{99999999999999999999}".into()), "over the limit"),
+        (root("<[288]>".into()), "one of the model's tokens"),
+        (root("<think>".into()), "no such token"),
+        (root("root \"a\" | \"b\"".into()), "`root` is left-recursive"),
+        (root("sum\nsum ::= gap (\"a\" | sum)\ngap ::= \" \"*".into()), "`sum` is left-recursive"),
+        (root("\"a\" root".into()), "grammar is not valid"),
+        (root("[z-a]".into()), "no text can satisfy it"),
+        (root("(".repeat(100_000)), "nesting"),
+        (root(format!("\"a\"{}", "?".repeat(100_000))), "rules and groups"),
+        (root(format!("\"a\"{}", "?".repeat(1002))), "a chain of its rules"),
+        (root("[ab]?".repeat(5001)), "its repeats"),
+        (root(format!("\"(\" root \")\" | \"{}\"", "ab".repeat(60_000))), "too large to compile"),
+        (root("\"a\" ".repeat(100_000)), "its size in bytes"),
+        (root(format!("r0\n{doubling}r60 ::= \"a\"")), "grammar is not valid"),
+    ] {
+        let answer = server.post(CHAT, &chat("Hi", json!({"grammar": rules})));
+        answer.assert_refused(422, cause);
+        assert!(answer.text.len() < 400, "{}", answer.text);
+    }
+}
+
+#[test]
+fn the_longest_chain_of_gbnf_rules_does_not_overflow_the_stack() {
+    let server = Server::tiny(&[]);
+    // The longest that becomes one lexeme, and the longest of all.
+    for links in [500, 1001] {
+        let rules = format!("root ::= \"a\" [b]{}", "?".repeat(links));
+        let options = json!({"grammar": rules, "logit_bias": {"97": 100, "98": 100}});
+        assert_eq!(text(server.post(CHAT, &chat("Hi", options))), "ab");
     }
 }

@@ -10,8 +10,9 @@ use std::num::NonZeroUsize;
 fn allows(layout: &Layout, answer: Option<&str>, reply: &str) -> bool {
     let answer = answer.map(|regex| GrammarSource::Regex(regex.into()));
     let source = layout.grammar(answer, Schemas::Enforced).unwrap().unwrap();
+    let grammar = source.translate(&|_| Err("no GBNF here".into())).unwrap();
     let mut factory = ParserFactory::new_simple(&ApproximateTokEnv::single_byte_env()).unwrap();
-    let mut matcher = Matcher::new(Ok(factory.quiet().create_parser(source.into()).unwrap()));
+    let mut matcher = Matcher::new(Ok(factory.quiet().create_parser(grammar).unwrap()));
     let mut take = |byte: u8| {
         matcher.compute_mask().is_ok_and(|mask| mask.is_allowed(byte.into()))
             && matcher.consume_token(byte.into()).is_ok()

@@ -107,7 +107,7 @@ pub fn read(json: &Value, request: &mut GenerateRequest) -> Result<(), Failure> 
     request.prompt = Prompt::Chat(chat);
     request.max_new_tokens = max_output_tokens.map(NonZeroUsize::get).or(request.max_new_tokens);
     if let Some(format) = text.and_then(|text| text.format) {
-        request.grammar = format.grammar()?;
+        format.apply(&mut request.grammar)?;
     }
     Ok(())
 }
