@@ -27,6 +27,8 @@ pub struct Wishes {
     pub pool_tokens: Option<NonZeroUsize>,
     pub max_total_tokens: Option<NonZeroUsize>,
     pub max_input_tokens: Option<NonZeroUsize>,
+    /// Requests come one at a time, so the pool need hold only the longest.
+    pub alone: bool,
 }
 
 /// The sizes to serve with.
@@ -170,6 +172,7 @@ impl Wishes {
             _ => {}
         }
 
+        let pool = if self.alone { total } else { pool };
         let tokens = pool.checked_next_multiple_of(POOL_STEP).unwrap_or(pool);
         let (weights, memory) = (needs.weight_bytes, host.memory_bytes);
         let pool = needs.cell_bytes.saturating_mul(tokens as u64).saturating_add(states);
@@ -224,7 +227,8 @@ mod tests {
     fn fit(memory_bytes: u64, [pool, total, input]: [usize; 3]) -> Result<[usize; 3], FitError> {
         let [pool_tokens, max_total_tokens, max_input_tokens] =
             [pool, total, input].map(NonZeroUsize::new);
-        let wishes = Wishes { threads: None, pool_tokens, max_total_tokens, max_input_tokens };
+        let wishes =
+            Wishes { pool_tokens, max_total_tokens, max_input_tokens, ..Wishes::default() };
         let fit = wishes.fit(NEEDS, Host { cores: 4, memory_bytes })?;
         Ok([fit.pool_tokens, fit.max_total_tokens, fit.max_input_tokens])
     }

@@ -78,6 +78,7 @@ fn debug_shows_the_templated_prompt() {
     let Outcome { err, .. } = tiny(&["--debug", "--system", "Be brief", "-n", "1", "Hi"], b"");
     let turns = r"system\nBe brief<|im_end|>\n<|im_start|>user\nHi<|im_end|>";
     assert!(err.contains(turns) && err.contains("llama.cpp"), "{err}");
+    assert!(err.contains("a KV pool of 4096 tokens"), "{err}");
 }
 
 #[test]

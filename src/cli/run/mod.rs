@@ -7,15 +7,13 @@ mod state;
 
 use super::flags::LoadArgs;
 use crate::decode::{GrammarSource, Logprobs, Sampling, Stops};
-use crate::engine::{
-    self, Engine, GenerateRequest, Image, Loaded, Message, Prompt, SamplerOptions,
-};
+use crate::engine::{Engine, Error, GenerateRequest, Image, Message, Prompt, SamplerOptions};
 use anyhow::{Result, bail};
 use reply::Printer;
 use std::io::{self, ErrorKind, IsTerminal};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// Reply to one prompt, or chat on a terminal
 #[derive(Debug, clap::Args)]
@@ -75,6 +73,9 @@ pub async fn run(args: Args) -> Result<()> {
     match converse(args).await {
         // Whoever closed the pipe has all that they wanted.
         Err(error) if is_closed_pipe(&error) => Ok(()),
+        Err(error) if matches!(error.downcast_ref(), Some(Error::Template(_))) => {
+            bail!("{error}; --raw uses no chat template")
+        }
         outcome => outcome,
     }
 }
@@ -162,20 +163,17 @@ impl Args {
 
     /// An engine with room for one sequence, and none of a server's limits.
     async fn start(&self, has_grammar: bool) -> Result<Engine> {
-        let mut options: engine::Options = self.load.engine()?;
+        let mut options = self.load.engine()?;
         if options.adapters.len() > 1 {
             bail!("a reply has one adapter, and --lora-adapters names several");
         }
         options.state_dir = self.state.dir();
-        // Saved cells can depend on the size of the pool, so the engine must know it at load.
-        options.wishes.pool_tokens = options.wishes.max_total_tokens;
+        options.wishes.alone = true;
         options.batching.max_size = 1;
-        options.batching.timeout = Default::default();
+        options.batching.timeout = Duration::ZERO;
         options.limits.allow_grammars = has_grammar;
         options.limits.max_stop_sequences = usize::MAX;
         options.limits.max_top_n_tokens = usize::MAX;
-        let mut loaded = Loaded::open(self.load.source().locate().await?, options)?;
-        loaded.fit.pool_tokens = loaded.fit.max_total_tokens.next_multiple_of(256);
-        Ok(Engine::start(loaded).await?)
+        Ok(Engine::open_with(&self.load.source(), options).await?)
     }
 }

@@ -34,7 +34,12 @@ fn vocabulary() -> Arc<Model> {
 }
 
 /// Takes random paths through a grammar, if llama.cpp accepts it.
-fn compare(model: &Arc<Model>, compiler: &GrammarCompiler, source: &str, [paths, steps]: [u64; 2]) -> bool {
+fn compare(
+    model: &Arc<Model>,
+    compiler: &GrammarCompiler,
+    source: &str,
+    [paths, steps]: [u64; 2],
+) -> bool {
     let ids = 0..model.vocab().size() as TokenId;
     for seed in 0..paths {
         let Some(mut stock) = StockSampler::grammar(model, source) else { return false };
