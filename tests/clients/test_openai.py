@@ -72,3 +72,17 @@ def test_a_refusal_raises_before_the_stream(client: openai.OpenAI) -> None:
             model="any", messages=QUESTION, max_tokens=100_000, stream=True
         )
     assert refusal.value.code == "context_length_exceeded"
+
+
+def test_a_chat_model_embeds_in_base64_and_in_floats(client: openai.OpenAI) -> None:
+    texts = ["The weaver sat at her loom.", "A man wove cloth.", "SELECT id FROM users;"]
+    packed = client.embeddings.create(model="tgi", input=texts)
+    plain = client.embeddings.create(model="tgi", input=texts, encoding_format="float")
+    assert [entry.index for entry in packed.data] == [0, 1, 2]
+    assert packed.data[2].embedding == pytest.approx(plain.data[2].embedding, abs=1e-6)
+
+    first = packed.data[0].embedding
+    same, near, far = (
+        sum(a * b for a, b in zip(first, entry.embedding, strict=True)) for entry in packed.data
+    )
+    assert same == pytest.approx(1) and near > far

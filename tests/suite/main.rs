@@ -1,6 +1,7 @@
 //! The integration tests. They are one binary, since each would link llama.cpp anew.
 
 mod backend;
+mod encoders;
 mod engine;
 mod http;
 mod models;
