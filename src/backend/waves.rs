@@ -50,8 +50,7 @@ pub struct Waves {
     waiting: VecDeque<Reply>,
     /// Oldest first.
     running: Vec<Reply>,
-    /// The wave's prompt tokens. Every step pays for all, those of finished replies too.
-    encoded: usize,
+    /// Since the wave was encoded.
     steps: usize,
     load: Load,
 }
@@ -71,7 +70,7 @@ impl Waves {
         context.clear(0);
 
         let (waiting, running, load) = Default::default();
-        let mut waves = Waves { model, context, fit, waiting, running, encoded: 0, steps: 0, load };
+        let mut waves = Waves { model, context, fit, waiting, running, steps: 0, load };
         waves.report_load();
         Ok(waves)
     }
@@ -122,7 +121,7 @@ impl Waves {
     }
 
     fn encode(&mut self) -> Result<(), DecodeError> {
-        (self.encoded, self.steps) = (self.prompt_tokens(), 0);
+        self.steps = 0;
         let sources = self.running.iter().map(|reply| Source {
             sequence: reply.slot,
             tokens: reply.prompt(),
@@ -199,7 +198,7 @@ impl Generator for Waves {
             return;
         }
 
-        let renews = admitted > 0 || may_renew && 2 * self.prompt_tokens() <= self.encoded;
+        let renews = admitted > 0;
         let mut step = Step::planned(began, renews);
         step.admitted(admitted, self.running.len() - admitted);
         let outputs = if renews { self.encode() } else { Ok(()) }.and_then(|()| self.decode());
