@@ -19,7 +19,7 @@ pub(super) fn converted(
     convert: impl FnOnce(&Path) -> Result<(), Error>,
 ) -> Result<PathBuf, Error> {
     let name = Path::new(&repository.name).file_name().unwrap_or("model".as_ref()).display();
-    let key = fingerprint(repository)?;
+    let key = blake3::hash(format!("{CONVERTER_VERSION} {}", edition(repository)?).as_bytes());
     let entry = root().join(format!("{name}-{}-{quantization}", &key.to_hex()[..16]));
     let gguf = entry.join(file_name);
     // Without the lock first, so that a warm cache may be read-only.
@@ -32,6 +32,11 @@ pub(super) fn converted(
         }
     }
     Ok(gguf)
+}
+
+/// Stands for a conversion, whichever release makes it. Saved states hold it, so it must not change.
+pub(super) fn origin(repository: &Repository, kind: Quantization) -> Result<[u8; 32], Error> {
+    Ok(blake3::hash(format!("{kind} {}", edition(repository)?).as_bytes()).into())
 }
 
 /// Waits for a lock that ends with the result, or with the process.
@@ -54,8 +59,8 @@ fn root() -> PathBuf {
 }
 
 /// Changes when the model does. Reading all of a folder's weights would slow every start.
-fn fingerprint(repository: &Repository) -> Result<blake3::Hash, Error> {
-    let mut facts = format!("{CONVERTER_VERSION} {:?}", repository.sha);
+fn edition(repository: &Repository) -> Result<String, Error> {
+    let mut facts = format!("{:?}", repository.sha);
     if repository.sha.is_none() {
         for name in repository.files.iter().filter(|name| super::convert::reads(name)) {
             let path = repository.folder.join(name);
@@ -64,7 +69,7 @@ fn fingerprint(repository: &Repository) -> Result<blake3::Hash, Error> {
             facts += &format!("\n{} {} {changed:?}", path.display(), file.len());
         }
     }
-    Ok(blake3::hash(facts.as_bytes()))
+    Ok(facts)
 }
 
 /// A conversion that was killed leaves gigabytes behind.

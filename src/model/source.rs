@@ -37,6 +37,8 @@ pub struct Located {
     pub name: String,
     /// The commit of the hub repository that the weights are from.
     pub sha: Option<String>,
+    /// If `gguf` is our conversion: a hash of what it was made from, and of its type.
+    pub origin: Option<[u8; 32]>,
     /// To be used only after [`check_tokenizer`](super::check_tokenizer).
     pub tokenizer_json: Option<PathBuf>,
     /// From the folder or repository, for a GGUF file that has none.
@@ -94,6 +96,7 @@ impl Source {
             projector: None,
             name,
             sha: None,
+            origin: None,
             tokenizer_json: None,
             chat_template: None,
         };
@@ -119,9 +122,9 @@ impl Source {
         let demanded = self.quantize.map(|quantization| quantization.to_string());
         let wanted = tag.or(demanded.as_deref());
         let chosen = choose::gguf(&repository.files, wanted, repository.has_safetensors());
-        let (gguf, projector) = match chosen.map_err(|cause| repository.error(cause))? {
+        let (gguf, projector, origin) = match chosen.map_err(|cause| repository.error(cause))? {
             Some(name) => {
-                (fetch_model(&repository, name)?, fetch_projector(&repository, name, wanted)?)
+                (fetch_model(&repository, name)?, fetch_projector(&repository, name, wanted)?, None)
             }
             None => {
                 let cached = |conversion: Conversion, file_name| {
@@ -130,11 +133,13 @@ impl Source {
                     })
                 };
                 let (model, projector) = self.conversions(&repository, tag)?;
+                let origin = cache::origin(&repository, model.quantization)?;
                 let model = cached(model, "model.gguf")?;
-                (model, projector.map(|projector| cached(projector, "mmproj.gguf")).transpose()?)
+                let projector = projector.map(|projector| cached(projector, "mmproj.gguf"));
+                (model, projector.transpose()?, Some(origin))
             }
         };
-        let mut located = Located { projector, ..self.accompany(gguf, &repository)? };
+        let mut located = Located { projector, origin, ..self.accompany(gguf, &repository)? };
         // Nobody asked for this tokenizer, so it must not keep the model from being served.
         if let Some(json) = &located.tokenizer_json
             && let Err(cause) = check_pair(json, &located.gguf)
@@ -152,6 +157,7 @@ impl Source {
             projector: None,
             name: self.model_id.clone().unwrap_or_default(),
             sha: repository.sha.clone(),
+            origin: None,
             tokenizer_json: repository.fetch_if_there("tokenizer.json")?,
             chat_template: repository.chat_template()?,
         };

@@ -11,7 +11,7 @@ use std::path::Path;
 const MAGIC: [u8; 8] = *b"\x89TLSTATE";
 const VERSION: u32 = 1;
 /// The fields before the model's name.
-const FIXED_BYTES: u64 = 124;
+const FIXED_BYTES: u64 = 156;
 const CHECKSUM_BYTES: u64 = 32;
 
 pub type Digest = [u8; 32];
@@ -20,7 +20,9 @@ pub struct Head {
     /// Only to tell people.
     pub model: String,
     pub fingerprint: Digest,
-    /// Stands for all else that decides the bytes of the cells.
+    /// What the model was converted from, if we converted it.
+    pub origin: Option<Digest>,
+    /// Stands for all that decides the bytes of the cells.
     pub recipe: Digest,
     pub tokens: Vec<TokenId>,
 }
@@ -58,6 +60,7 @@ impl Head {
             &self.fingerprint,
             &self.recipe,
             blake3::hash(cells).as_bytes(),
+            &self.origin.unwrap_or_default(),
             self.model.as_bytes(),
         ]
         .concat();
@@ -100,6 +103,7 @@ impl Opened {
         let cell_bytes = fields.next().map(u64::from_le_bytes).ok_or_else(short)?;
         let mut digest = || fields.next().ok_or_else(short);
         let (fingerprint, recipe, cells_checksum) = (digest()?, digest()?, digest()?);
+        let origin = Some(digest()?).filter(|origin| *origin != Digest::default());
 
         let rest = u64::from(name_bytes) + 4 * u64::from(tokens);
         let expected = (FIXED_BYTES + rest + CHECKSUM_BYTES).saturating_add(cell_bytes);
@@ -116,7 +120,7 @@ impl Opened {
         let (name, tokens) = head[FIXED_BYTES as usize..].split_at(name_bytes as usize);
         let model = String::from_utf8_lossy(name).into_owned();
         let tokens = tokens.as_chunks().0.iter().copied().map(TokenId::from_le_bytes).collect();
-        let head = Head { model, fingerprint, recipe, tokens };
+        let head = Head { model, fingerprint, origin, recipe, tokens };
         Ok(Opened { key, head, cell_bytes, cells_checksum, file })
     }
 

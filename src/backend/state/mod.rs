@@ -89,6 +89,7 @@ pub struct Store {
     vocabulary: usize,
     model_name: String,
     fingerprint: Digest,
+    origin: Option<Digest>,
     /// For no adapter, and then for each.
     recipes: Vec<Digest>,
     layout: CellLayout,
@@ -106,7 +107,8 @@ impl Store {
     ) -> Result<Store, model::Error> {
         let base = Fingerprint::of(&located.gguf)?;
         let mut recipe = blake3::Hasher::new();
-        recipe.update(&base.header).update(model.cell_recipe(fit.pool_tokens).as_bytes());
+        recipe.update(&base.header).update(&base.weights);
+        recipe.update(model.cell_recipe(fit.pool_tokens).as_bytes());
         let mut recipes = vec![recipe.finalize().into()];
         for adapter in adapters {
             let Fingerprint { weights, header } = Fingerprint::of(adapter)?;
@@ -120,6 +122,7 @@ impl Store {
         Ok(Store {
             folder: Folder::open(dir).map_err(unusable)?,
             fingerprint: base.weights,
+            origin: located.origin,
             recipes,
             layout: model.cell_layout(),
             incoming: Budget::new(fit.pool_bytes),
@@ -152,8 +155,10 @@ impl Store {
     pub fn open(&self, key: &Key) -> Result<Opened, StateError> {
         let file =
             Opened::new(key.clone(), &self.folder.path(key)).map_err(StateError::reading(key))?;
-        let Head { model, fingerprint, tokens, .. } = &file.head;
-        let cause = if *fingerprint != self.fingerprint {
+        let Head { model, fingerprint, origin, tokens, .. } = &file.head;
+        // Another release may convert the same model to other bytes.
+        let has_our_origin = origin.is_some() && *origin == self.origin;
+        let cause = if *fingerprint != self.fingerprint && !has_our_origin {
             format!("it is from another model or quantization, named {model:?}")
         } else if tokens.len() < 2 {
             "it has no prompt and reply".to_owned()
@@ -197,7 +202,8 @@ impl Store {
         let cells = Cells::new(exported, self.layout, tokens.len());
         let cells = cells.as_ref().map_or(&[][..], Cells::bytes);
         let (model, recipe) = (self.model_name.clone(), self.recipe(adapter));
-        let head = Head { model, fingerprint: self.fingerprint, recipe, tokens };
+        let head =
+            Head { model, fingerprint: self.fingerprint, origin: self.origin, recipe, tokens };
         self.folder.replace(key, head.file_bytes(cells), |file| head.write(cells, file))
     }
 

@@ -1,9 +1,11 @@
 //! Saved states and context shift change no bit of a reply.
 
 use super::tiny_with;
+use crate::support::models::{SMOLLM, hub};
 use crate::support::tiny::{END, Kind, Tiny};
 use std::fs;
 use std::num::NonZeroUsize;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use tempfile::{NamedTempFile, tempdir};
 use tokenloom::TokenId;
@@ -11,20 +13,25 @@ use tokenloom::backend::state::StateDir;
 use tokenloom::backend::{CacheScope, Event, Token};
 use tokenloom::decode::{Draw, Logprobs};
 use tokenloom::engine::{
-    ContextShift, Engine, Error, GenerateRequest, Message, Options, Prompt, Start,
+    ContextShift, Engine, Error, GenerateRequest, Loaded, Message, Options, Prompt, Start,
 };
 use tokenloom::llama::gguf::{self, Header, Tensor};
 use tokenloom::llama::{CacheType, Kernels, RopeScaling};
-use tokenloom::model::{Fingerprint, Source};
+use tokenloom::model::{Fingerprint, Located, Source};
 use tokio_stream::StreamExt;
 
 const KINDS: [Kind; 5] =
     [Kind::Llama, Kind::Spatial, Kind::SlidingWindow, Kind::Hybrid, Kind::Recurrent];
 
-async fn start(gguf: &Path, states: &Path, change: impl FnOnce(&mut Options)) -> Engine {
+fn options(states: &Path) -> Options {
     let mut options = Options { state_dir: Some(StateDir::new(states)), ..Options::default() };
     options.wishes.threads = NonZeroUsize::new(1);
     options.wishes.pool_tokens = NonZeroUsize::new(1024);
+    options
+}
+
+async fn start(gguf: &Path, states: &Path, change: impl FnOnce(&mut Options)) -> Engine {
+    let mut options = options(states);
     change(&mut options);
     let source = Source { gguf: Some(gguf.into()), ..Source::default() };
     Engine::open_with(&source, options).await.unwrap()
@@ -182,7 +189,7 @@ fn version_1(fingerprint: &[u8], recipe: &[u8], tokens: &[TokenId], cells: &[u8]
     let mut file = b"\x89TLSTATE\x01\0\0\0\x04\0\0\0".to_vec();
     file.extend((tokens.len() as u32).to_le_bytes());
     file.extend((cells.len() as u64).to_le_bytes());
-    file.extend([fingerprint, recipe, blake3::hash(cells).as_bytes(), b"tiny"].concat());
+    file.extend([fingerprint, recipe, blake3::hash(cells).as_bytes(), &[0; 32], b"tiny"].concat());
     file.extend(tokens.iter().flat_map(|token| token.to_le_bytes()));
     file.extend(blake3::hash(&file).as_bytes());
     [file, cells.into()].concat()
@@ -286,6 +293,34 @@ async fn a_state_belongs_to_its_weights() {
     assert_eq!(Fingerprint::of(edited.path()).unwrap().weights, fingerprint_1(original.path()));
     let engine = start(edited.path(), states.path(), |_| {}).await;
     assert_eq!(reply(&engine, from(Start::Continue, request(&[], 1))).await.cached, 0);
+}
+
+#[tokio::test]
+async fn a_state_outlives_a_change_in_the_converter() {
+    // Every release must give a conversion the same origin.
+    let converted = hub(&format!("{SMOLLM}:q8_0"));
+    let facts = format!("q8_0 Some(\"{}\")", converted.sha.unwrap());
+    assert_eq!(converted.origin, Some(blake3::hash(facts.as_bytes()).into()));
+
+    // The same header before other weights, as from another quantizer.
+    let (old, new, states) = (tiny_with(|_| {}), tiny_with(|_| {}), tempdir().unwrap());
+    let end = new.as_file().metadata().unwrap().len();
+    let file = fs::OpenOptions::new().write(true).open(new.path()).unwrap();
+    file.write_all_at(&[0; 64], end - 64).unwrap();
+    let start = async |gguf: &Path, origin| {
+        let located = Source { gguf: Some(gguf.into()), ..Source::default() }.locate().await;
+        let loaded = Loaded::open(Located { origin, ..located.unwrap() }, options(states.path()));
+        Engine::start(loaded.unwrap()).await.unwrap()
+    };
+    reply(&start(old.path(), converted.origin).await, saving(request(&text(40, 1), 1))).await;
+
+    let continuing = || from(Start::Continue, request(&[], 1));
+    assert_eq!(reply(&start(old.path(), None).await, continuing()).await.cached, 40);
+    assert_eq!(reply(&start(new.path(), converted.origin).await, continuing()).await.cached, 0);
+    for other in [None, Some([1; 32])] {
+        let error = refusal(&start(new.path(), other).await, continuing()).await;
+        assert!(error.contains("from another model"), "{error}");
+    }
 }
 
 #[tokio::test]
