@@ -49,7 +49,8 @@ pub enum Start {
 #[derive(Clone, Copy, Debug, Default, serde::Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "an object")]
 pub struct ContextShift {
-    pub keep: usize,
+    /// `None` is BOS, if the model begins its texts with one.
+    pub keep: Option<usize>,
     /// `None` is half of what a prompt may have after `keep`.
     pub drop: Option<usize>,
     /// Also shifts the prompt once, full or not.
@@ -171,6 +172,7 @@ impl Loaded {
         };
         let limit = self.fit.max_input_tokens;
         let settle = |ContextShift { keep, drop, .. }| {
+            let keep = keep.unwrap_or_else(|| self.vocab().frame().0.len());
             let drop = drop.unwrap_or(limit.saturating_sub(keep).div_ceil(2));
             let for_prompts = check(Shift { keep, drop, at: limit + 1 });
             for_prompts.map(|shift| Shift { at: self.fit.max_total_tokens, ..shift })

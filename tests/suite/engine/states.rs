@@ -351,7 +351,7 @@ async fn a_continued_chat_is_the_whole_chat() {
 async fn a_shifted_reply_is_that_of_the_tokens_that_are_left() {
     let (keep, drop, limit) = (21, 37, 128);
     let shifting = |mut request: GenerateRequest| {
-        request.state.shift = Some(ContextShift { keep, drop: Some(drop), now: false });
+        request.state.shift = Some(ContextShift { keep: Some(keep), drop: Some(drop), now: false });
         request
     };
     for kind in KINDS {
@@ -383,5 +383,18 @@ async fn a_shifted_reply_is_that_of_the_tokens_that_are_left() {
         sampled.sampling.draw = Some(Draw { top_k: 2, ..Draw::seeded(5) });
         let again = reply(&engine, cold(sampled.clone())).await;
         assert!(reply(&engine, sampled).await.tokens == again.tokens, "{kind:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_shift_keeps_bos_unless_it_is_told_otherwise() {
+    let gguf = tiny_with(|metadata| metadata.set("tokenizer.ggml.add_bos_token", true));
+    let states = tempdir().unwrap();
+    let engine = start(gguf.path(), states.path(), |_| {}).await;
+    for (keep, left) in [(None, [END - 1, 99]), (Some(0), [98, 99])] {
+        let mut request = GenerateRequest { prompt: Prompt::Text("abc".into()), ..request(&[], 1) };
+        request.state.shift = Some(ContextShift { keep, drop: Some(2), now: true });
+        reply(&engine, saving(request)).await;
+        assert_eq!(engine.state(CacheScope::default(), "a").await.unwrap().1[..2], left);
     }
 }
