@@ -60,6 +60,8 @@ pub struct Engine {
     permits: Arc<Semaphore>,
     /// One for each request that is being validated, which takes a core from the model.
     validators: Arc<Semaphore>,
+    /// The same for calls about saved states, which can wait long for the disk.
+    clerks: Arc<Semaphore>,
 }
 
 impl Engine {
@@ -77,6 +79,7 @@ impl Engine {
             backend,
             permits: semaphore(loaded.limits.max_concurrent_requests.get()),
             validators: semaphore(loaded.limits.validation_workers.get()),
+            clerks: semaphore(loaded.limits.validation_workers.get()),
             loaded: Arc::new(loaded),
         };
         let loaded = engine.loaded.clone();
@@ -122,11 +125,20 @@ impl Engine {
         permit: OwnedSemaphorePermit,
         work: impl FnOnce(&Loaded, OwnedSemaphorePermit) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let validator = self.validators.clone().acquire_owned().await;
+        self.work_among(&self.validators, permit, work).await
+    }
+
+    async fn work_among<T: Send + 'static>(
+        &self,
+        workers: &Arc<Semaphore>,
+        permit: OwnedSemaphorePermit,
+        work: impl FnOnce(&Loaded, OwnedSemaphorePermit) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let worker = workers.clone().acquire_owned().await;
         let loaded = self.loaded.clone();
         // The permits move into the task, which runs on even if the caller goes away.
         let task = task::spawn_blocking(move || {
-            let _validator = validator;
+            let _worker = worker;
             work(&loaded, permit)
         });
         task.await.or(Err(Error::Panicked))?

@@ -60,7 +60,7 @@ pub struct ContextShift {
 impl Engine {
     /// A caller's saved states, by name.
     pub async fn states(&self, scope: CacheScope) -> Result<Vec<StateInfo>, Error> {
-        self.admit(move |loaded, _permit| Ok(loaded.store()?.list(scope)?)).await
+        self.on_disk(move |store| store.list(scope)).await
     }
 
     /// One state and its tokens, after a check of the whole file.
@@ -69,14 +69,14 @@ impl Engine {
         scope: CacheScope,
         name: &str,
     ) -> Result<(StateInfo, Vec<TokenId>), Error> {
-        let (store, key) = self.loaded.find_state(scope, name)?;
-        self.admit(move |_, _permit| Ok(store.inspect(&key)?)).await
+        let (_, key) = self.loaded.find_state(scope, name)?;
+        self.on_disk(move |store| store.inspect(&key)).await
     }
 
     /// Also deletes a state that cannot be used.
     pub async fn delete_state(&self, scope: CacheScope, name: &str) -> Result<(), Error> {
-        let (store, key) = self.loaded.find_state(scope, name)?;
-        self.admit(move |_, _permit| Ok(store.delete(&key)?)).await
+        let (_, key) = self.loaded.find_state(scope, name)?;
+        self.on_disk(move |store| store.delete(&key)).await
     }
 
     /// What a caller has in the KV pool.
@@ -89,6 +89,14 @@ impl Engine {
     pub async fn clear_cache(&self, scope: CacheScope) -> Result<CacheStatus, Error> {
         self.loaded.images.iter().for_each(|images| images.forget(scope));
         Ok(self.backend.cache(scope, true).await?)
+    }
+
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> Result<T, StateError> + Send + 'static,
+    ) -> Result<T, Error> {
+        let store = self.loaded.store()?.clone();
+        self.work_among(&self.clerks, self.permit()?, move |_, _permit| Ok(work(&store)?)).await
     }
 
     /// Gives a request the cells of its saved state. This may wait for other requests' to be taken.

@@ -273,6 +273,27 @@ async fn a_damaged_file_is_refused_and_left_alone() {
 }
 
 #[tokio::test]
+async fn checking_a_large_state_holds_up_no_reply() {
+    let (gguf, states) = (Tiny::new(Kind::Llama).path(), tempdir().unwrap());
+    let one = |options: &mut Options| options.limits.validation_workers = NonZeroUsize::MIN;
+    let engine = start(&gguf, states.path(), one).await;
+    // Its cells are a hole in the file.
+    let (mut head, cell_bytes) =
+        (version_1(&fingerprint_1(&gguf), &[0; 32], &[1, 2], &[]), 1 << 36);
+    head[20..28].copy_from_slice(&u64::to_le_bytes(cell_bytes));
+    head.truncate(head.len() - 32);
+    head.extend(blake3::hash(&head).as_bytes());
+    let file = fs::File::create(states.path().join("a.state")).unwrap();
+    file.write_all_at(&head, 0).and(file.set_len(head.len() as u64 + cell_bytes)).unwrap();
+
+    tokio::select! {
+        biased;
+        checked = engine.state(CacheScope::default(), "a") => panic!("{checked:?} came first"),
+        _ = reply(&engine, request(&[1], 1)) => file.set_len(0).unwrap(),
+    }
+}
+
+#[tokio::test]
 async fn a_state_belongs_to_its_weights() {
     let (original, states) = (tiny_with(|_| {}), tempdir().unwrap());
     reply(&start(original.path(), states.path(), |_| {}).await, saving(request(&[1], 9))).await;
