@@ -34,7 +34,10 @@ fn credentials(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
 
 /// Saved states are filed under this, so it can never be derived in another way.
 pub fn caller(headers: &HeaderMap) -> CacheScope {
-    credentials(headers).fold(CacheScope::default(), CacheScope::narrowed)
+    let mut keys = Vec::from_iter(credentials(headers).filter(|key| !key.is_empty()));
+    // Some clients show their key in both headers.
+    keys.dedup();
+    keys.into_iter().fold(CacheScope::default(), CacheScope::narrowed)
 }
 
 /// Refuses a caller without the key, before the body is read.

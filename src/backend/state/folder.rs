@@ -12,6 +12,8 @@ use tempfile::NamedTempFile;
 pub const MAX_NAME_BYTES: usize = 128;
 /// Every save counts them.
 const MAX_STATES: u64 = 10_000;
+/// The hexadecimal digits that name a caller's folder.
+const HOME_DIGITS: usize = 32;
 const EXTENSION: &str = ".state";
 /// Begins the name of a file that is being written.
 const PARTIAL: &str = ".tokenloom-partial-";
@@ -134,7 +136,7 @@ impl Folder {
     fn home(&self, scope: CacheScope) -> PathBuf {
         match scope == CacheScope::default() {
             true => self.dir.path.clone(),
-            false => self.dir.path.join(&blake3::hash(&scope.0).to_hex()[..32]),
+            false => self.dir.path.join(&blake3::hash(&scope.0).to_hex()[..HOME_DIGITS]),
         }
     }
 
@@ -149,12 +151,18 @@ impl Folder {
     /// Of all callers' states.
     fn sizes_besides(&self, path: &Path) -> io::Result<Vec<u64>> {
         let mut all = entries(&self.dir.path)?;
-        // What cannot be listed, such as a file or `lost+found`, is no caller's folder.
-        let nested = Vec::from_iter(all.iter().flat_map(|home| entries(&home.path())).flatten());
+        // Other folders are not ours: `run` saves wherever it is started.
+        let homes = all.iter().filter(|entry| is_home(entry));
+        let nested = Vec::from_iter(homes.flat_map(|home| entries(&home.path())).flatten());
         all.extend(nested);
         all.retain(|entry| state_name(entry).is_some() && entry.path() != path);
         Ok(all.iter().flat_map(DirEntry::metadata).map(|file| file.len()).collect())
     }
+}
+
+fn is_home(entry: &DirEntry) -> bool {
+    let name = entry.file_name().into_encoded_bytes();
+    name.len() == HOME_DIGITS && name.iter().all(u8::is_ascii_hexdigit)
 }
 
 fn state_name(entry: &DirEntry) -> Option<String> {

@@ -112,6 +112,12 @@ fn callers_share_no_name_and_no_cache() {
     }
     assert_eq!(server.bodiless("DELETE", "/cache", &[]).ok()["cached_tokens"], 0);
     assert_eq!(server.get("/cache?cache_salt=k").ok()["cached_tokens"], 32);
+    // A key is the same in either header, and in both.
+    for bearer in ["Bearer k", ""] {
+        let both = [("authorization", bearer), ("x-api-key", "k")];
+        server.bodiless("GET", "/states/a", &both).ok();
+        assert_eq!(names(server.bodiless("GET", "/states?cache_salt=s", &both)), ["a"]);
+    }
     server.get("/states?salt=k").assert_refused(422, "cache_salt");
 
     // Every release must look for a caller's states in the same place.
@@ -202,6 +208,21 @@ fn bad_input_is_named_and_changes_nothing() {
     fs::write(states.join("cut.state"), &stored[..500]).unwrap();
     server.get("/states/cut").assert_refused(422, "damaged");
     assert!(server.get("/states").ok()["states"][1]["error"].as_str().unwrap().contains("damaged"));
+}
+
+#[test]
+fn the_limit_on_files_counts_all_callers_and_nothing_else() {
+    let states = tempdir().unwrap();
+    for (folder, count) in [("0".repeat(32), 9_999), ("games".into(), 1)] {
+        let folder = states.path().join(folder);
+        fs::create_dir(&folder).unwrap();
+        (0..count).for_each(|name| fs::write(folder.join(format!("{name}.state")), "").unwrap());
+    }
+    let server = serve(states.path(), &[]);
+    let save = |name| server.post("/generate", &call("a", json!({"save_state": name})));
+    save("a").ok();
+    save("b").assert_refused(422, "10001 states");
+    save("a").ok();
 }
 
 #[test]
