@@ -137,11 +137,11 @@ impl Sampler {
         Ok(Choice::scored(token, &mut Distribution::new(self.isa, logits, 1.0)?, top))
     }
 
-    /// A sampler that draws as this one would at `position`, to guess with another model's logits.
-    pub fn twin(&self, position: usize) -> Sampler {
+    /// A sampler that draws as this one will, to guess with another model's logits.
+    pub fn twin(&self) -> Sampler {
         let sampling = Sampling { draw: self.sampling.draw, ..Sampling::default() };
         Sampler {
-            position,
+            position: self.position,
             most_surprise: self.most_surprise,
             ..Sampler::new(sampling, Logprobs::None, None, &[])
         }

@@ -144,6 +144,7 @@ fn a_closed_pipe_ends_it_in_silence() {
 
 #[test]
 fn a_state_carries_a_chat_to_the_next_run() {
+    assert!(tiny(&["--state", "a", "--image", "a.png"], b"").err.contains("cannot be used with"));
     let folder = tempfile::tempdir().unwrap();
     let run = |name, prompt| {
         let state = ["--state", name, "--state-dir", folder.path().to_str().unwrap()];

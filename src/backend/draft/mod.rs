@@ -128,7 +128,7 @@ fn draft_from_model(
         let counts = 1..=longest_draft(job) as i32;
         let count = counts.take_while(|&count| odds.powi(count) > price).count();
         if count > sequence.draft.len() {
-            sequence.draft = model.guess(slot, tokens, job.sampler.twin(tokens.len()), count);
+            sequence.draft = model.guess(slot, tokens, job.sampler.twin(), count);
             job.guesses.agreement.expect(tokens.len(), &sequence.draft);
         }
     }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 #[group(skip)]
 pub struct Args {
     /// Go on from the state of this name, if there is one, and save each reply to it
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", conflicts_with = "image")]
     pub state: Option<String>,
     /// The folder for --state
     #[arg(long, env, value_name = "FOLDER", default_value = ".")]

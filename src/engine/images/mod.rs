@@ -79,7 +79,7 @@ impl Images {
             let _reader = reader;
             let file = image.file()?;
             let left = limit.checked_sub(file.len()).ok_or(ImageFault::Bytes(images.max_bytes))?;
-            Ok((images.show(file, image.is_coarse, scope)?, left))
+            Ok((images.show(image, &file, scope)?, left))
         });
         let shown;
         (shown, *left) = task.await.or(Err(Error::Panicked))?.map_err(refused)?;
@@ -88,28 +88,29 @@ impl Images {
 
     fn show(
         &self,
-        file: Arc<[u8]>,
-        is_coarse: bool,
+        image: Image,
+        file: &[u8],
         scope: Option<CacheScope>,
     ) -> Result<Shown, ImageFault> {
-        let digest = blake3::Hasher::new().update(&[is_coarse.into()]).update(&file).finalize();
+        let is_coarse = image.is_coarse;
+        let digest = blake3::Hasher::new().update(&[is_coarse.into()]).update(file).finalize();
         let key = scope.map(|scope| (scope, digest));
         let picture = match key.and_then(|key| self.cache().get(key)) {
             Some(known) => known,
             None => {
-                let pixels = Pixels::open(&file, is_coarse)?;
+                let pixels = Pixels::open(file, is_coarse)?;
                 let layout = self.projector.layout(pixels.size)?;
                 pixels.check()?;
                 let picture = Arc::new(Picture::new(&layout, digest.as_bytes()));
                 key.map_or(picture.clone(), |key| self.cache().add(key, picture))
             }
         };
-        // The pixels are read again then, which takes far less than keeping them would.
+        // It is decoded again then. Until that, all the choices of a request share one copy.
         let projector = self.projector.clone();
         let cut = move || {
-            let image = Pixels::open(&file, is_coarse).and_then(Pixels::read);
-            let image = image.map_err(|fault| ProjectorError(format!("it {fault}")))?;
-            Tiles::cut(projector.clone(), image.dimensions(), &image)
+            let pixels = image.file().and_then(|file| Pixels::open(&file, is_coarse)?.read());
+            let pixels = pixels.map_err(|fault| ProjectorError(format!("it {fault}")))?;
+            Tiles::cut(projector.clone(), pixels.dimensions(), &pixels)
         };
         Ok(Shown { picture, cut: Arc::new(cut) })
     }

@@ -2,16 +2,17 @@
 
 use crate::support::images::{Sight, pattern, png};
 use crate::support::models::{SMOLVLM, hub, locate};
+use crate::support::tiny::{Kind, Tiny};
 use image::{Rgb, RgbImage};
 use std::path::Path;
 use std::sync::Arc;
 use tokenloom::TokenId;
-use tokenloom::backend::{CacheScope, Event, Summary, Token};
+use tokenloom::backend::{Batching, CacheScope, Event, LlamaBackend, Summary, Token};
 use tokenloom::decode::{Logprobs, Penalties};
 use tokenloom::engine::{
     Engine, GenerateRequest, Image, LoadError, Loaded, Message, Options, ProjectorSource, Prompt,
 };
-use tokenloom::llama::{Kernels, Model, Projector, ProjectorOptions, Tiles};
+use tokenloom::llama::{Kernels, Model, Projector, ProjectorOptions, Settings, Tiles};
 use tokenloom::model::Source;
 use tokio::task::JoinSet;
 use tokio_stream::StreamExt;
@@ -134,6 +135,64 @@ async fn a_reply_is_the_same_batched_cached_drafted_and_preempted() {
             }
         }
     }
+}
+
+#[tokio::test]
+async fn a_draft_model_changes_no_reply() {
+    for (sight, kind) in [(Sight::Gemma, Kind::SlidingWindow), (Sight::Qwen, Kind::Spatial)] {
+        let small = Tiny { quantization: "q2_k", ..Tiny::new(kind) }.path();
+        let drafting = start(sight, |options| options.draft_gguf = Some(small)).await;
+        let plain = start(sight, |options| options.batching.speculate = false).await;
+        for text in ["@Again", "Compare @"] {
+            let request = request(showing(text, &[(0, 56, 40)]), 60);
+            let expected = reply(plain.clone(), request.clone()).await.0;
+            assert!(reply(drafting.clone(), request).await.0 == expected, "{sight:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_model_with_a_running_state_sees_the_same_batched_and_cached() {
+    let loaded =
+        load(&Tiny::new(Kind::Hybrid).path(), &Sight::Qwen.projector(), Options::default());
+    let engine = Engine::start(loaded.unwrap()).await.unwrap();
+    let of =
+        |i: u32| request(showing(&format!("{}@?", "a".repeat(i as usize)), &[(i, 56, 40)]), 20);
+    let mut together = JoinSet::new();
+    for i in 0..8 {
+        let reply = reply(engine.clone(), of(i));
+        together.spawn(async move { (i, reply.await.0) });
+    }
+    for (i, tokens) in together.join_all().await {
+        let (again, summary) = reply(engine.clone(), of(i)).await;
+        assert!(again == tokens && summary.cached_tokens > 35, "request {i}: {summary:?}");
+        let mut cold = of(i);
+        cold.state.bypasses_cache = true;
+        assert!(reply(engine.clone(), cold).await.0 == tokens, "request {i}");
+    }
+}
+
+#[tokio::test]
+async fn a_step_that_fails_on_an_image_fails_no_other_request() {
+    // The backend's passes are shorter than an image, and the engine does not know.
+    let (sight, mut settings) = (Sight::Gemma, Settings::default());
+    settings.physical_batch = 32.try_into().ok();
+    let model = Model::load_with(&sight.model(), Kernels::Auto, settings).unwrap();
+    let loaded = load(&sight.model(), &sight.projector(), Options::default()).unwrap();
+    let backend = LlamaBackend::start(model.into(), None, loaded.fit, Batching::default()).await;
+    let engine = Engine::with_backend(loaded, Arc::new(backend.unwrap()));
+
+    let text = || request(Prompt::Text("Go on".into()), 1000);
+    let expected = reply(engine.clone(), text()).await.0;
+    let fail = async {
+        for _ in 0..3 {
+            let generation = engine.generate(request(showing("A @", &[(0, 8, 8)]), 1)).await;
+            let error = generation.unwrap().events.next().await.unwrap().unwrap_err();
+            assert!(error.to_string().contains("more rows than one pass"), "{error}");
+        }
+    };
+    let ((beside, _), ()) = tokio::join!(reply(engine.clone(), text()), fail);
+    assert!(beside == expected && reply(engine, text()).await.0 == expected);
 }
 
 #[tokio::test]

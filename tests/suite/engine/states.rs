@@ -419,3 +419,22 @@ async fn a_shift_keeps_bos_unless_it_is_told_otherwise() {
         assert_eq!(engine.state(CacheScope::default(), "a").await.unwrap().1[..2], left);
     }
 }
+
+#[tokio::test]
+async fn a_draft_model_changes_no_reply_that_is_restored_or_shifted() {
+    let (gguf, mut replies) = (Tiny::new(Kind::Llama).path(), Vec::new());
+    for draft in [None, Some(Tiny { quantization: "q2_k", ..Tiny::new(Kind::Llama) }.path())] {
+        let states = tempdir().unwrap();
+        let change = |options: &mut Options| {
+            (options.batching.speculate, options.draft_gguf) = (draft.is_some(), draft);
+            options.wishes.max_total_tokens = NonZeroUsize::new(128);
+        };
+        let engine = start(&gguf, states.path(), change).await;
+        reply(&engine, saving(request(&text(50, 1), 30))).await;
+        let mut request = cold(from(Start::Continue, request(&[], 300)));
+        request.sampling.draw = Some(Draw { top_k: 3, ..Draw::seeded(5) });
+        request.state.shift = Some(ContextShift::default());
+        replies.push(reply(&engine, request).await);
+    }
+    assert!(replies[0].tokens == replies[1].tokens && replies[1].cached == 79);
+}
