@@ -5,7 +5,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use tokenloom::TokenId;
 use tokenloom::backend::{Backend, Batching, LlamaBackend, Request};
 use tokenloom::decode::{Draw, Sampling};
@@ -14,7 +14,9 @@ use tokenloom::model::fit::{Host, Needs, Wishes};
 use tokio_stream::StreamExt;
 
 const ROUNDS: u64 = 15;
-const REPLY_TOKENS: usize = 64;
+/// An idle backend's threads spin for a while, and would slow the other.
+const PAUSE: Duration = Duration::from_millis(200);
+const REPLY_TOKENS: usize = 48;
 /// Streams at once, and the tokens that they pick among at random. With few, nearly every token
 /// has come before, and gives a guess that is nearly always wrong.
 const CASES: [(u64, TokenId); 4] = [(1, 2000), (1, 30), (8, 2000), (8, 30)];
@@ -30,6 +32,7 @@ async fn seconds(
         let sampling = Sampling { draw, logit_bias, ..Sampling::default() };
         Request { prompt: vec![1000], max_new_tokens: REPLY_TOKENS, sampling, ..Request::default() }
     };
+    tokio::time::sleep(PAUSE).await;
     let start = Instant::now();
     let replies: Result<Vec<_>, _> = (0..streams).map(|i| backend.schedule(request(i))).collect();
     for reply in replies? {

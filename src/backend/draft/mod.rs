@@ -17,9 +17,9 @@ use model::{Agreement, DraftModel};
 use std::sync::Arc;
 
 const MAX_DRAFT: usize = 24;
-/// A change in the number of rows makes llama.cpp build its graph again, so a step's first
-/// guess must be this good.
-const LEAST_ODDS: f32 = 0.16;
+/// A change in the number of rows makes llama.cpp build its graph again, and so does the change
+/// back. The two take about as long as reading so many bytes of weights.
+const REBUILD_BYTES: f32 = 45e6;
 
 /// What has been learnt about guessing one sequence.
 #[derive(Default)]
@@ -32,6 +32,8 @@ pub struct Drafter {
     model: Option<DraftModel>,
     /// The rows whose arithmetic takes as long as reading the weights does.
     balance: f32,
+    /// What building the graph again costs, in units of reading the weights.
+    rebuild: f32,
 }
 
 impl Drafter {
@@ -53,7 +55,8 @@ impl Drafter {
         let model = model.map(|model| DraftModel::new(model, served)).transpose()?;
         let pace = served.model().isa().map_or(1.0, Isa::tokens_per_byte);
         let balance = pace * served.model().bytes_per_weight();
-        Ok(Some(Drafter { model, balance }))
+        let rebuild = REBUILD_BYTES / served.model().weight_bytes() as f32;
+        Ok(Some(Drafter { model, balance, rebuild }))
     }
 
     pub fn propose(&mut self, scheduler: &mut Scheduler<Job>) {
@@ -62,7 +65,7 @@ impl Drafter {
         // An adapter's products can be stock ones.
         let mut sequences: Vec<_> =
             scheduler.draftable().filter(|(_, s)| s.adapter.is_none()).collect();
-        draft_from_text(&mut sequences, &mut step);
+        draft_from_text(&mut sequences, &mut step, self.rebuild);
         if let Some(model) = &mut self.model {
             draft_from_model(model, sequences, &step);
         }
@@ -70,6 +73,7 @@ impl Drafter {
 }
 
 /// The step that is being filled with guesses.
+#[derive(Clone, Copy)]
 struct Step {
     balance: f32,
     rows: usize,
@@ -90,7 +94,7 @@ fn longest_draft(job: &Job) -> usize {
     MAX_DRAFT.min(job.tokens_left() - 1)
 }
 
-fn draft_from_text(sequences: &mut [(Slot, &mut Sequence<Job>)], step: &mut Step) {
+fn draft_from_text(sequences: &mut [(Slot, &mut Sequence<Job>)], step: &mut Step, rebuild: f32) {
     let mut guesses = Vec::new();
     for (index, (_, sequence)) in sequences.iter_mut().enumerate() {
         let most = longest_draft(&sequence.job);
@@ -101,15 +105,15 @@ fn draft_from_text(sequences: &mut [(Slot, &mut Sequence<Job>)], step: &mut Step
     }
     // Likeliest first, while each raises the tokens that the step gives for its time.
     guesses.sort_by(|a, b| b.0.total_cmp(&a.0));
-    if guesses.first().is_none_or(|&(odds, ..)| odds < LEAST_ODDS) {
-        return;
+    let (mut fuller, mut taken) = (*step, 0);
+    while let Some(&(odds, ..)) = guesses.get(taken)
+        && (fuller.gain + odds) / fuller.cost(1) > fuller.gain / fuller.cost(0)
+    {
+        (fuller.rows, fuller.gain, taken) = (fuller.rows + 1, fuller.gain + odds, taken + 1);
     }
-    for (odds, index, token) in guesses {
-        if (step.gain + odds) / step.cost(1) <= step.gain / step.cost(0) {
-            break;
-        }
-        sequences[index].1.draft.push(token);
-        (step.rows, step.gain) = (step.rows + 1, step.gain + odds);
+    if fuller.gain / (fuller.cost(0) + rebuild) > step.gain / step.cost(0) {
+        *step = fuller;
+        guesses[..taken].iter().for_each(|&(_, index, token)| sequences[index].1.draft.push(token));
     }
 }
 
