@@ -14,7 +14,7 @@ use tokenloom::kernels::{Isa, Line};
 const COLUMNS: usize = 2048;
 /// For each thread: far more than any cache holds.
 const WEIGHT_BYTES: usize = 256 << 20;
-const TOKENS: [usize; 14] = [1, 2, 3, 4, 5, 6, 7, 8, 11, 16, 23, 32, 47, MAX_TOKENS];
+const TOKENS: [usize; 15] = [1, 2, 3, 4, 5, 6, 7, 8, 11, 16, 23, 32, 47, 64, MAX_TOKENS];
 const ROUNDS: usize = 3;
 const SETTLE: Duration = Duration::from_millis(20);
 

@@ -24,7 +24,8 @@ impl InputLayout {
     pub fn of(input: Rows, encoding: Encoding) -> InputLayout {
         let tokens = input.count();
         // Even batches: a last one of a few tokens would wait for memory.
-        let batch_size = tokens.div_ceil(tokens.div_ceil(encoding.batch())).next_multiple_of(4);
+        let batch_size =
+            tokens.div_ceil(tokens.div_ceil(encoding.batch(input.width))).next_multiple_of(4);
         let (columns, words) = encoding.block();
         InputLayout { encoding, tokens, words: input.width / columns * words, batch_size }
     }

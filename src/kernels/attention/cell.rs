@@ -3,11 +3,13 @@
 //! They share a scale, a power of two, so a cell's integers depend on that cell alone. Its exponent
 //! takes the three lowest bits of the first two integers, and a cell is no larger than in F16.
 
+use super::SHORTS;
 use crate::kernels::Isa;
-use crate::kernels::simd::{Fold, LANES, Simd, padded, store_first, vectorize};
+use crate::kernels::simd::{Fetch, Fold, LANES, Simd, padded, store_first, vectorize};
 
 const LEAST_EXPONENT: i32 = -44;
 const EXPONENTS: i32 = 1 << 6;
+const CELLS_AHEAD: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
@@ -37,9 +39,20 @@ pub fn encode<'a>(isa: Isa, side: Side, heads: impl Iterator<Item = (&'a [f32], 
         let peak = s.lanes(s.fold(peak, Fold::Max))[0] * 1.001;
         let magnitude = (peak.to_bits() >> 23) as i32 - 126;
         let code = (magnitude - (15 - spare as i32) - LEAST_EXPONENT).clamp(0, EXPONENTS - 1);
-        store_scaled(s, head, s.power_of_two(s.splat_int(-LEAST_EXPONENT - code)), spare, out);
-        out[0] = out[0] & !7 | code as i16 & 7;
-        out[1] = out[1] & !7 | code as i16 >> 3;
+        let factor = s.power_of_two(s.splat_int(-LEAST_EXPONENT - code));
+        store_scaled(s, head, factor, spare, out);
+        // Found anew: reading them back would wait for the cell's line to come from memory.
+        let mut firsts = [0; LANES];
+        store_scaled(s, head, factor, spare, &mut firsts);
+        out[0] = firsts[0] & !7 | code as i16 & 7;
+        out[1] = firsts[1] & !7 | code as i16 >> 3;
+        // The rows of a step take neighbouring cells, as a rule.
+        for line in (0..out.len()).step_by(SHORTS) {
+            s.prefetch(
+                out.as_ptr().wrapping_add(CELLS_AHEAD * out.len() + line).cast(),
+                Fetch::Later,
+            );
+        }
     })
 }
 

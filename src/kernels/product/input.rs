@@ -42,8 +42,12 @@ impl Encoding {
     }
 
     /// The tokens to multiply at a time, so that their input stays in the second-level cache.
-    pub fn batch(self) -> usize {
-        if self.span == Span::Lanes { 36 } else { MAX_TOKENS }
+    pub fn batch(self, columns: usize) -> usize {
+        match self.span {
+            Span::Lanes => 36,
+            _ if columns <= 2048 => MAX_TOKENS,
+            _ => MAX_TOKENS / 2,
+        }
     }
 }
 

@@ -27,7 +27,7 @@ use format::with_format;
 const BLOCK: usize = 32;
 pub const PANEL_ROWS: usize = 2 * LANES;
 /// The most tokens in one pass over a panel, so that their sums stay in the first-level cache.
-pub const MAX_TOKENS: usize = 64;
+pub const MAX_TOKENS: usize = 128;
 /// How many lines ahead the weights are fetched from memory.
 const PREFETCH: usize = 160;
 
