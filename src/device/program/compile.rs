@@ -63,7 +63,7 @@ impl<'a> Compiled<'a> {
         for &node in nodes.iter().filter(|node| node.computes()) {
             let taken = match node.op {
                 _ if let Some(&role) = roles.get(&node.raw()) => compiled.attention(role, node),
-                GGML_OP_MUL_MAT => compiled.product(device, node),
+                GGML_OP_MUL_MAT => compiled.product(device, node, &used_once),
                 GGML_OP_GET_ROWS => compiled.lookup(device, node),
                 GGML_OP_ROPE => compiled.rotation(node),
                 GGML_OP_GLU if compiled.fuse_gate(node, &used_once) => Some(()),
@@ -80,7 +80,12 @@ impl<'a> Compiled<'a> {
         compiled
     }
 
-    fn product(&mut self, device: &Device, node: Tensor<'a>) -> Option<()> {
+    fn product(
+        &mut self,
+        device: &Device,
+        node: Tensor<'a>,
+        used_once: impl Fn(Tensor) -> bool,
+    ) -> Option<()> {
         let (input, packed) = (node.source(1)?, device.product(node));
         let ((matrix, rows), is_loose) =
             (packed.or_else(|| device.loose_product(node))?, packed.is_none());
@@ -92,9 +97,16 @@ impl<'a> Compiled<'a> {
             return Some(());
         }
         let layout = InputLayout::of(rows, matrix.format.encoding());
-        let lines = layout.lines() + if is_loose { matrix.lines() } else { 0 };
+        let fed = match self.open_stage() {
+            Some(Stage::Product(stage)) if used_once(input) => stage.feed(input, layout),
+            _ => None,
+        };
+        if fed.is_none() {
+            self.step(Step::encode(rows, layout), node);
+        }
+        let layout = fed.unwrap_or(layout);
+        let lines = layout.end() + if is_loose { matrix.lines() } else { 0 };
         self.input_lines = self.input_lines.max(lines);
-        self.step(Step::encode(rows, layout), node);
         if is_loose {
             self.stage(Stage::Packing(Packing { matrix, layout }), node);
         }

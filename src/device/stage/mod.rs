@@ -1,15 +1,16 @@
 //! The kinds of stage that a graph is compiled into. Within a stage, tasks are independent.
 
 mod attention;
+mod input;
 mod product;
 mod rowwise;
 
 pub use attention::{AttentionStage, Form, SharedPlan};
-pub use product::{InputLayout, Packing, ProductStage};
+pub use input::InputLayout;
+pub use product::{Packing, ProductStage};
 pub use rowwise::{RowStage, Step, activation};
 
 use crate::kernels::attention::Workspace;
-use crate::kernels::product::Tile;
 use crate::kernels::{Isa, Line};
 
 pub enum Stage<'a> {
@@ -31,7 +32,7 @@ pub struct Shared<'a> {
 /// One thread's own memory.
 #[derive(Default)]
 pub struct Scratch {
-    tiles: [Tile; 2],
+    product: product::Workspace,
     attention: Workspace,
 }
 
@@ -54,7 +55,7 @@ impl Stage<'_> {
             match self {
                 Stage::Rows(stage) => stage.run(task, shared),
                 Stage::Packing(stage) => stage.run(task, shared),
-                Stage::Product(stage) => stage.run(task, shared, &mut scratch.tiles),
+                Stage::Product(stage) => stage.run(task, shared, &mut scratch.product),
                 Stage::Attention(stage) => stage.run(task, shared, &mut scratch.attention),
             }
         }

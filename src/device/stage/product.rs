@@ -1,52 +1,23 @@
 //! Products of packed matrices with one encoded input.
 
-use super::Shared;
+use super::{InputLayout, Shared};
 use crate::device::matrix::Matrix;
-use crate::device::tensor::{Rows, Tensor};
-use crate::kernels::Line;
-use crate::kernels::product::{Encoding, PANEL_ROWS, Tile};
+use crate::device::tensor::Tensor;
+use crate::kernels::product::{self, PANEL_ROWS, Tile};
 use crate::kernels::rowwise::Activation;
-use std::ops::Range;
+use crate::kernels::{LANES, Line};
 use std::slice;
 
-/// Where the blocks of an encoded input lie: by batch of tokens, then by column, then by token.
-#[derive(Clone, Copy)]
-pub struct InputLayout {
-    pub(super) encoding: Encoding,
-    tokens: usize,
-    /// Of one token.
-    words: usize,
-    /// Tokens in every batch but the last.
-    batch_size: usize,
-}
+/// From so many tokens on, a gated product's result would leave the cache before it is encoded.
+const TOKENS_TO_FEED: usize = 64;
 
-impl InputLayout {
-    pub fn of(input: Rows, encoding: Encoding) -> InputLayout {
-        let tokens = input.count();
-        // Even batches: a last one of a few tokens would wait for memory.
-        let batch_size =
-            tokens.div_ceil(tokens.div_ceil(encoding.batch(input.width))).next_multiple_of(4);
-        let (columns, words) = encoding.block();
-        InputLayout { encoding, tokens, words: input.width / columns * words, batch_size }
-    }
-
-    pub fn lines(&self) -> usize {
-        (self.tokens * self.words * size_of::<i32>()).div_ceil(size_of::<Line>())
-    }
-
-    fn batches(&self) -> usize {
-        self.tokens.div_ceil(self.batch_size)
-    }
-
-    fn batch(&self, index: usize) -> Range<usize> {
-        index * self.batch_size..self.tokens.min((index + 1) * self.batch_size)
-    }
-
-    /// Where a token's first block lies, and the distance from each to its next, in words.
-    pub(super) fn place(&self, token: usize) -> (usize, usize) {
-        let (batch, (_, block)) = (self.batch(token / self.batch_size), self.encoding.block());
-        (batch.start * self.words + (token - batch.start) * block, batch.len() * block)
-    }
+/// The room that one thread works in.
+#[derive(Default)]
+pub struct Workspace {
+    tiles: [Tile; 2],
+    /// One task's results, token by token, and where they go in the next product's input.
+    results: Vec<Line>,
+    places: Vec<(*mut i32, usize)>,
 }
 
 /// Packs a matrix that was loaded as it is, to the room after an input. A task is one panel.
@@ -67,7 +38,7 @@ impl Packing<'_> {
             (self.matrix, self.matrix.panel_lines());
         // SAFETY: nothing writes weights, and this panel of the room belongs to this task alone.
         let (source, panel) = unsafe {
-            let panel = shared.input.add(self.layout.lines() + task * lines);
+            let panel = shared.input.add(self.layout.end() + task * lines);
             (tensor.values::<u8>(), slice::from_raw_parts_mut(panel, lines))
         };
         self.matrix.pack(&source[task * PANEL_ROWS * format.row_bytes(columns)..], panel);
@@ -81,7 +52,7 @@ struct Product<'a> {
     out: Tensor<'a>,
 }
 
-/// A task is one panel of one product, for one batch of tokens. Tasks go batch by batch: a batch's
+/// A task is a panel or a few of one product, for one batch of tokens. Tasks go batch by batch: a batch's
 /// input then stays in the cache, and the weights, which are far easier to prefetch, stream by.
 pub struct ProductStage<'a> {
     input: Tensor<'a>,
@@ -89,11 +60,13 @@ pub struct ProductStage<'a> {
     products: Vec<Product<'a>>,
     /// Whether its one matrix comes from a [`Packing`].
     is_loose: bool,
+    /// The input of the next product, if the result goes straight there.
+    feeds: Option<InputLayout>,
 }
 
 impl<'a> ProductStage<'a> {
     pub fn new(input: Tensor<'a>, layout: InputLayout, is_loose: bool) -> ProductStage<'a> {
-        ProductStage { input, layout, products: Vec::new(), is_loose }
+        ProductStage { input, layout, products: Vec::new(), is_loose, feeds: None }
     }
 
     /// Whether a packed `matrix` can take `input` as it has been encoded for this stage.
@@ -122,17 +95,32 @@ impl<'a> ProductStage<'a> {
         true
     }
 
+    /// If it pays, makes this stage write its gated `result` only as the `next` product's input.
+    /// Returns where that then lies.
+    pub fn feed(&mut self, result: Tensor, next: InputLayout) -> Option<InputLayout> {
+        let [Product { matrix, up: Some(_), out }] = self.products[..] else { return None };
+        let fits = out == result && matrix.rows.is_multiple_of(PANEL_ROWS);
+        self.feeds = (fits && next.tokens >= TOKENS_TO_FEED).then(|| next.after(self.layout));
+        self.feeds
+    }
+
+    /// Panels in a task. The columns of an input that share a scale must be encoded together.
+    fn task_panels(&self) -> usize {
+        self.feeds.map_or(1, |next| next.encoding.span().div_ceil(PANEL_ROWS))
+    }
+
     fn panels(&self) -> usize {
         self.products.iter().map(|product| product.matrix.panels()).sum()
     }
 
     pub(super) fn tasks(&self) -> usize {
-        self.layout.batches() * self.panels()
+        self.layout.batches() * self.panels() / self.task_panels()
     }
 
-    /// The batch, the product and the panel of a task.
+    /// The batch, the product and the first panel of a task.
     fn locate(&self, task: usize) -> (usize, &Product<'a>, usize) {
-        let (batch, mut panel) = (task / self.panels(), task % self.panels());
+        let first = task * self.task_panels();
+        let (batch, mut panel) = (first / self.panels(), first % self.panels());
         for product in &self.products {
             match panel.checked_sub(product.matrix.panels()) {
                 Some(later) => panel = later,
@@ -142,7 +130,7 @@ impl<'a> ProductStage<'a> {
         unreachable!("a panel is in some product")
     }
 
-    /// The weights that a task reads, if they were loaded packed.
+    /// The weights that a task reads first, if they were loaded packed.
     ///
     /// # Safety
     /// The model has been loaded.
@@ -157,31 +145,77 @@ impl<'a> ProductStage<'a> {
 
     /// # Safety
     /// As for [`Stage::run`](super::Stage::run).
-    pub(super) unsafe fn run(&self, task: usize, shared: Shared, [tile, up_tile]: &mut [Tile; 2]) {
-        let (batch, &Product { matrix, up, out }, panel) = self.locate(task);
-        let (isa, tokens, words) = (shared.isa, self.layout.batch(batch), self.layout.words);
-        let first_row = panel * PANEL_ROWS;
-        let rows = PANEL_ROWS.min(matrix.rows - first_row);
-        // SAFETY: the stages before have written the input and any loose matrix. `out` is a fresh, contiguous tensor of
-        // floats, of which these rows of these tokens belong to this task alone.
-        unsafe {
-            let input = shared.input.cast::<i32>().add(tokens.start * words);
-            let input = slice::from_raw_parts(input, tokens.len() * words);
-            let multiply = |tile: &mut Tile, matrix: Matrix| {
-                let start = match self.is_loose {
-                    true => shared.input.add(self.layout.lines()),
-                    false => matrix.tensor.data.cast(),
+    pub(super) unsafe fn run(&self, task: usize, shared: Shared, work: &mut Workspace) {
+        let (batch, product, first_panel) = self.locate(task);
+        let (tokens, first_row) = (self.layout.batch(batch), first_panel * PANEL_ROWS);
+        let Some(next) = self.feeds else {
+            let (rows, out) = (product.matrix.rows, product.out.data.cast::<f32>());
+            // SAFETY: the caller's promise. `out` is a fresh, contiguous tensor of floats, of which
+            // these rows of these tokens belong to this task alone.
+            return unsafe {
+                let part = |token| {
+                    slice::from_raw_parts_mut(
+                        out.add(token * rows + first_row),
+                        PANEL_ROWS.min(rows - first_row),
+                    )
                 };
-                tile.multiply(isa, matrix.format, matrix.panel(start, panel), input, tokens.len());
+                self.multiply(product, batch, first_panel, shared, &mut work.tiles)
+                    .store(shared.isa, tokens.map(part));
             };
-            let first = out.data.cast::<f32>().add(tokens.start * matrix.rows + first_row);
-            multiply(tile, matrix);
-            if let Some((activation, up)) = up {
-                multiply(up_tile, up);
-                tile.gate(isa, activation, up_tile);
-            }
-            let out = |token| slice::from_raw_parts_mut(first.add(token * matrix.rows), rows);
-            tile.store(isa, (0..tokens.len()).map(out));
+        };
+
+        let rows = self.task_panels() * PANEL_ROWS;
+        work.results.resize(tokens.len() * rows / LANES, Line::default());
+        let results: &mut [f32] = bytemuck::cast_slice_mut(&mut work.results);
+        for panel in 0..self.task_panels() {
+            // SAFETY: the caller's promise.
+            let tile = unsafe {
+                self.multiply(product, batch, first_panel + panel, shared, &mut work.tiles)
+            };
+            let parts =
+                results.chunks_mut(rows).map(|row| &mut row[panel * PANEL_ROWS..][..PANEL_ROWS]);
+            tile.store(shared.isa, parts);
         }
+        work.places.clear();
+        work.places.extend(tokens.map(|token| next.place(shared, token)));
+        // Encoded as one long row. Its blocks come in order, a power of two of them for each token.
+        let columns = next.encoding.block().0;
+        let (first_block, shift) = (first_row / columns, (rows / columns).ilog2());
+        product::encode(shared.isa, next.encoding, results, |index, block| {
+            let (first, stride) = work.places[index >> shift];
+            let column = first_block + (index & ((1 << shift) - 1));
+            // SAFETY: these blocks of the next input, which lies past this one, are this task's.
+            unsafe {
+                first.add(column * stride).copy_from_nonoverlapping(block.as_ptr(), block.len())
+            };
+        });
+    }
+
+    /// # Safety
+    /// The stages before have written the input, and any loose matrix.
+    unsafe fn multiply<'t>(
+        &self,
+        product: &Product,
+        batch: usize,
+        panel: usize,
+        shared: Shared,
+        [tile, up_tile]: &'t mut [Tile; 2],
+    ) -> &'t Tile {
+        let multiply = |tile: &mut Tile, matrix: Matrix| {
+            let start = match self.is_loose {
+                true => shared.input.wrapping_add(self.layout.end()),
+                false => matrix.tensor.data.cast(),
+            };
+            // SAFETY: the caller's promise.
+            let (panel, input) =
+                unsafe { (matrix.panel(start, panel), self.layout.read(shared, batch)) };
+            tile.multiply(shared.isa, matrix.format, panel, input, self.layout.batch(batch).len());
+        };
+        multiply(tile, product.matrix);
+        if let Some((activation, up)) = product.up {
+            multiply(up_tile, up);
+            tile.gate(shared.isa, activation, up_tile);
+        }
+        tile
     }
 }

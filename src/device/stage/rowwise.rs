@@ -163,7 +163,7 @@ impl<'a> Step<'a> {
 
     /// # Safety
     /// As for [`Stage::run`](super::Stage::run), and no other thread uses this row.
-    unsafe fn run(&self, row: usize, Shared { isa, input, .. }: Shared) {
+    unsafe fn run(&self, row: usize, shared @ Shared { isa, .. }: Shared) {
         // SAFETY: `RowStage` joins only steps that keep to their own row. An operand never
         // overlaps `out`, and the input is read only through a raw copy if it does. llama.cpp gives
         // each row a cell of its own, and `InputLayout` gives it blocks of its own.
@@ -205,9 +205,9 @@ impl<'a> Step<'a> {
                     attention::encode(isa, *side, heads.zip(outs));
                 }
                 Action::Encode(layout) => {
-                    let (first, stride) = layout.place(row);
+                    let (first, stride) = layout.place(shared, row);
                     let emit = |index: usize, block: &[i32]| {
-                        let place = input.cast::<i32>().add(first + index * stride);
+                        let place = first.add(index * stride);
                         place.copy_from_nonoverlapping(block.as_ptr(), block.len());
                     };
                     product::encode(isa, layout.encoding, self.input.get(row).as_flattened(), emit);
