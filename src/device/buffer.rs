@@ -88,6 +88,14 @@ unsafe extern "C" fn allocate(
     // Only a hint. The cells of a sequence lie far apart, and would each cost a walk of the tables.
     #[cfg(target_os = "linux")]
     let _ = bytes.advise(memmap2::Advice::HugePage);
+    // SAFETY: ggml passes our buffer type.
+    let device = unsafe { Device::of(ggml_backend_buft_get_device(buffer_type)) };
+    if device.locks
+        && buffer_type == device.extra_types[0]
+        && let Err(error) = bytes.lock()
+    {
+        tracing::warn!("failed to mlock {} MiB of weights: {error}; see `ulimit -l`", size >> 20);
+    }
     let iface = ggml_backend_buffer_i {
         free_buffer: Some(free),
         get_base: Some(base),

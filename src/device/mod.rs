@@ -37,6 +37,8 @@ pub struct Device {
     isa: Isa,
     /// Of a backend that has not been told any.
     threads: usize,
+    /// Whether packed weights are kept from being swapped out. llama.cpp locks only the others.
+    locks: bool,
     /// Whether a graph has had a node whose result depends on the other rows of its batch.
     varies_with_batch: AtomicBool,
 }
@@ -85,6 +87,7 @@ impl DeviceBox {
                 cpu: ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU),
                 isa,
                 threads: 1,
+                locks: false,
                 varies_with_batch: AtomicBool::new(false),
             });
         }
@@ -95,6 +98,12 @@ impl DeviceBox {
     pub fn with_threads(self, threads: usize) -> DeviceBox {
         // SAFETY: the device lives as long as `self`, and nothing computes on it yet.
         unsafe { (*self.0).threads = threads };
+        self
+    }
+
+    pub fn with_mlock(self, locks: bool) -> DeviceBox {
+        // SAFETY: the device lives as long as `self`, and has no buffers yet.
+        unsafe { (*self.0).locks = locks };
         self
     }
 

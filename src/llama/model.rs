@@ -95,7 +95,7 @@ impl Model {
             true
         }
         params.progress_callback = Some(go_on);
-        let device = isa.map(DeviceBox::new);
+        let device = isa.map(|isa| DeviceBox::new(isa).with_mlock(settings.mlock));
         let mut devices =
             [device.as_ref().map_or(ptr::null_mut(), DeviceBox::handle), ptr::null_mut()];
         if device.is_some() {

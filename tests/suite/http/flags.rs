@@ -96,11 +96,11 @@ fn mapping_locking_and_batch_threads_show_in_the_process() {
         let mut words = status.split_whitespace().skip_while(|word| *word != field);
         (words.nth(1).unwrap().parse::<usize>().unwrap(), server.log())
     };
-    for kernels in ["auto", "stock"] {
-        // The host's limit on locked memory may forbid it, and then llama.cpp says so.
-        let (locked, log) = status(&format!("--kernels {kernels} --use-mlock"), "VmLck:");
-        assert!(locked > 1000 || log.contains("failed to mlock"), "{kernels}: {locked} kB");
-    }
+    let [(ours, our_log), (stock, stock_log)] = ["auto", "stock"]
+        .map(|kernels| status(&format!("--kernels {kernels} --use-mlock"), "VmLck:"));
+    // The host's limit on locked memory may forbid it, and then the log says so.
+    let is_forbidden = (our_log + &stock_log).contains("failed to mlock");
+    assert!(is_forbidden || stock > 1000 && ours > stock * 9 / 10, "{ours} and {stock} kB");
     assert!(status("--kernels stock --n-threads-batch 8", "Threads:").0 > 8);
 }
 
