@@ -92,6 +92,35 @@ fn a_bare_string_ends_at_its_special_token() {
 }
 
 #[test]
+fn a_schema_costs_no_more_stack_or_memory_than_its_size() {
+    let bare = server("<|tool_call>call:NAME", "");
+    // It is seen to show tools and calls, but keeps the prompt short.
+    let template = "{{ tools[0].function.name }}{% for m in messages %}{{ m.content }}\
+        {% for c in m.tool_calls or [] %}<|tool_call>call:{{ c.function.name }}{ {% endfor %}\
+        {% endfor %}";
+    let mut nested = json!({"examples": vec![0; 100_000]});
+    for _ in 0..100 {
+        nested = json!({"type": ["array", "number", "integer"], "items": nested});
+    }
+    for schema in [json!({"const": "<tool_call|>".repeat(100_000)}), nested] {
+        let tools = [tool("run", json!({"properties": {"a": schema}}))];
+        let options = json!({"tools": tools, "chat_template": template, "temperature": 1});
+        bare.post("/next_token", &chat("Hi", options)).ok();
+    }
+    let status = bare.proc("status");
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+    assert!(peak.unwrap().trim().parse::<u32>().unwrap() < 400_000, "{peak:?}");
+}
+
+#[test]
+fn a_budget_leaves_no_part_of_a_character() {
+    // `é` is two tokens here.
+    let steering = json!({"logit_bias": {"195": 100, "169": 90}, "max_tokens": 7});
+    let options = with(steering, json!({"thinking_token_budget": 5}));
+    assert_eq!(choice(&thinker(), &chat("Hi", options))["message"]["reasoning"], "éé");
+}
+
+#[test]
 fn a_reply_in_channels_is_split_and_held_to_its_choice() {
     let call = "{# <|channel|>analysis<|message|> #} to=functions.NAME\
         <|channel|>commentary json<|message|>";

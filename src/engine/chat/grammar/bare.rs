@@ -93,7 +93,10 @@ impl Bare<'_, '_> {
             "boolean" => "\"true\" | \"false\"".into(),
             "null" => NULL.into(),
             _ => {
-                let mut number = schema.clone();
+                // A copy of the inner schemas at every level would multiply the request's size.
+                let own = schema.as_object().into_iter().flatten();
+                let own = own.filter(|(key, _)| !["properties", "items"].contains(&key.as_str()));
+                let mut number = Value::from_iter(own.map(|(key, value)| (key, value.clone())));
                 number["type"] = kind.into();
                 self.lark.json(self.tool, number, json!({"type": kind}))
             }

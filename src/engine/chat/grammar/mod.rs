@@ -151,12 +151,12 @@ impl Lark<'_> {
         }
     }
 
+    /// The text may be a caller's, so this recurses for each kind of token, and not for each token.
     fn literal(&self, text: &str) -> String {
-        let split = self.layout.specials.iter().find_map(|(id, spelling)| {
-            let (before, after) = text.split_once(spelling)?;
-            Some(format!("{} <[{id}]> {}", self.literal(before), self.literal(after)))
-        });
-        split.unwrap_or_else(|| quote(text))
+        let special = self.layout.specials.iter().find(|(_, spelling)| text.contains(spelling));
+        let Some((id, spelling)) = special else { return quote(text) };
+        let pieces = text.split(spelling).map(|piece| self.literal(piece));
+        Vec::from_iter(pieces).join(&format!(" <[{id}]> "))
     }
 
     fn rule(&mut self, options: &str, body: &str) -> String {

@@ -243,10 +243,12 @@ impl ReplyParser {
         state
     }
 
-    /// Emits prose, but for the white space at the ends of its section.
+    /// Emits prose, but for the white space at the ends of its section, and for the part of a
+    /// character that a budget may leave at the end of reasoning.
     fn say(&mut self, text: &str) {
         let text = if self.space.is_none() { text.trim_start() } else { text };
-        let words = text.trim_end();
+        let is_cut = |c| c == char::REPLACEMENT_CHARACTER && self.section == Section::Reasoning;
+        let words = text.trim_end_matches(|c: char| c.is_whitespace() || is_cut(c));
         if !words.is_empty() {
             let space = self.space.replace(String::new());
             self.emit(&(space.unwrap_or_default() + words));
