@@ -28,6 +28,13 @@ impl Loaded {
     }
 }
 
+impl GenerateRequest {
+    /// For a reply of one token, which comes with the `top` likeliest in its place.
+    pub fn for_next_tokens(self, top: usize) -> GenerateRequest {
+        GenerateRequest { max_new_tokens: Some(1), logprobs: Logprobs::Model { top }, ..self }
+    }
+}
+
 impl Engine {
     /// The bytes of `tokens`, one after the other. They may begin or end inside a character.
     pub fn detokenize(&self, tokens: &[TokenId], skip_special: bool) -> Result<Vec<u8>, Error> {
@@ -43,7 +50,12 @@ impl Engine {
 
     /// The prompt that a chat becomes, with `<image>` for each image.
     pub async fn render(&self, chat: Chat) -> Result<String, Error> {
-        let text = self.admit(move |loaded, _permit| Ok(loaded.render(chat)?.0)).await?;
+        let (permit, turn) = (self.permit()?, self.turn(&chat).await);
+        let rendered = self.work(permit, move |loaded, _permit| {
+            let _turn = turn;
+            loaded.render(chat)
+        });
+        let (text, _) = rendered.await?;
         Ok(String::from_iter(parts(&text)).replace(MARK.as_str(), "<image>"))
     }
 
@@ -54,9 +66,7 @@ impl Engine {
         request: GenerateRequest,
         top: usize,
     ) -> Result<Vec<Scored>, Error> {
-        let (max_new_tokens, logprobs) = (Some(1), Logprobs::Model { top });
-        let request = GenerateRequest { max_new_tokens, logprobs, ..request };
-        let token = self.generate(request).await?.next().await.transpose()?;
+        let token = self.generate(request.for_next_tokens(top)).await?.next().await.transpose()?;
         Ok(token.map_or(Vec::new(), |token| token.top))
     }
 }

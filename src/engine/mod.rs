@@ -62,6 +62,8 @@ pub struct Engine {
     validators: Arc<Semaphore>,
     /// The same for calls about saved states, which can wait long for the disk.
     clerks: Arc<Semaphore>,
+    /// One for the template that is in a sandbox.
+    sandbox: Arc<Semaphore>,
 }
 
 impl Engine {
@@ -80,6 +82,7 @@ impl Engine {
             permits: semaphore(loaded.limits.max_concurrent_requests.get()),
             validators: semaphore(loaded.limits.validation_workers.get()),
             clerks: semaphore(loaded.limits.validation_workers.get()),
+            sandbox: semaphore(1),
             loaded: Arc::new(loaded),
         };
         let loaded = engine.loaded.clone();
@@ -91,8 +94,15 @@ impl Engine {
     pub async fn generate(&self, request: impl Into<GenerateRequest>) -> Result<Generation, Error> {
         let (permit, mut request) = (self.permit()?, request.into());
         let images = self.loaded.take_images(&mut request).await?;
-        let (mut request, saved, prompt_characters, parser) =
-            self.work(permit, |loaded, permit| loaded.validate(request, images, permit)).await?;
+        let turn = match &request.prompt {
+            Prompt::Chat(chat) => self.turn(chat).await,
+            Prompt::Text(_) | Prompt::Tokens(_) => None,
+        };
+        let validated = self.work(permit, move |loaded, permit| {
+            let _turn = turn;
+            loaded.validate(request, images, permit)
+        });
+        let (mut request, saved, prompt_characters, parser) = validated.await?;
         if let Some(saved) = saved {
             self.restore(saved, &mut request).await?;
         }
@@ -118,6 +128,13 @@ impl Engine {
 
     fn permit(&self) -> Result<OwnedSemaphorePermit, Error> {
         self.permits.clone().try_acquire_owned().or(Err(Error::Overloaded))
+    }
+
+    /// A template that needs a sandbox can hold a validation worker for seconds. Such chats take
+    /// turns, and so leave the other workers to all other requests.
+    async fn turn(&self, chat: &Chat) -> Option<OwnedSemaphorePermit> {
+        chat.template.as_ref()?.sandbox.as_ref()?;
+        self.sandbox.clone().acquire_owned().await.ok()
     }
 
     async fn work<T: Send + 'static>(

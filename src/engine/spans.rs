@@ -74,7 +74,9 @@ impl Engine {
     pub async fn tokenize_chat(&self, mut chat: Chat) -> Result<Tokenized, Error> {
         let permit = self.permit()?;
         let images = self.loaded.read_images(chat.take_images(), None, usize::MAX).await?;
+        let turn = self.turn(&chat).await;
         self.work(permit, move |loaded, _permit| {
+            let _turn = turn;
             loaded.spans(&images, &loaded.render(chat)?.0, Origin::Template)
         })
         .await

@@ -156,7 +156,8 @@ pub struct NetworkArgs {
     /// The port to listen on; 0 is any free one
     #[arg(long, short, env = either(&["AIP_HTTP_PORT", "PORT"]), default_value_t = 3000)]
     pub port: u16,
-    /// The key that every POST and the routes for states must show, as a bearer token or in x-api-key
+    /// The key that every POST, /states, /cache, /props and /vocab must show, as a bearer token or
+    /// in x-api-key
     #[arg(long, env, value_name = "KEY", hide_env_values = true)]
     #[arg(value_parser = NonEmptyStringValueParser::new().map(ApiKey::new))]
     api_key: Option<ApiKey>,
@@ -274,9 +275,14 @@ impl Args {
             compute_type: network.compute_type.clone(),
             predict_route: network.aip_predict_route.clone(),
             health_route: network.aip_health_route.clone(),
-            sandbox: std::env::current_exe().ok(),
+            sandbox: own_program(),
         }
     }
+}
+
+/// Linux's name for it still holds after an upgrade has replaced or removed the file.
+fn own_program() -> Option<PathBuf> {
+    if cfg!(target_os = "linux") { Some("/proc/self/exe".into()) } else { env::current_exe().ok() }
 }
 
 fn read_template(path: &Path) -> Result<String> {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 use std::sync::OnceLock;
 use std::time::Instant;
 
@@ -61,7 +61,7 @@ impl Sandbox {
         Err(self.broken.get_or_init(|| cause).clone())
     }
 
-    /// `None` if the process died.
+    /// `None` if the process was killed, as it is at any limit.
     fn spawn(&self, context: &Value) -> io::Result<Option<Outcome>> {
         let kept = ["TZ", "LD_LIBRARY_PATH"].map(|name| Some((name, std::env::var_os(name)?)));
         let mut command = Command::new(&self.program);
@@ -71,7 +71,14 @@ impl Sandbox {
         let mut child = piped.spawn()?;
         // It reads to the end before it writes. If it dies first, it has no output.
         let _ = child.stdin.take().map(|mut stdin| stdin.write_all(&job));
-        Ok(serde_json::from_slice(&child.wait_with_output()?.stdout).ok())
+        let Output { status, stdout, .. } = child.wait_with_output()?;
+        match (serde_json::from_slice(&stdout), status.code()) {
+            (Ok(outcome), _) => Ok(Some(outcome)),
+            (_, None) => Ok(None),
+            (_, Some(code)) => Err(io::Error::other(format!(
+                "it exited with {code}, and did not answer `{SANDBOX_COMMAND}`"
+            ))),
+        }
     }
 }
 

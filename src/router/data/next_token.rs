@@ -5,8 +5,9 @@ use crate::TokenId;
 use crate::engine::{self, GenerateRequest, Invalid, Prompt};
 use crate::router::body::{self, Body, Unsupported};
 use crate::router::failure::Failure;
+use crate::router::replies::{Replies, refused};
 use crate::router::tgi::Error;
-use crate::router::{State, state};
+use crate::router::{App, State, state};
 use axum::Json;
 use axum::extract::Request;
 use serde::Deserialize;
@@ -39,6 +40,8 @@ struct Call {
     prompt: Option<Input>,
     n_probs: Option<NonZeroUsize>,
     adapter_id: Option<String>,
+    /// As in a chat, it selects an adapter only if it names a loaded one.
+    model: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -49,8 +52,20 @@ enum Input {
 }
 
 pub async fn respond(app: State, call: Request) -> Result<Json<Value>, Error> {
-    let Body { mut json, cache_scope } = Body::read(call).await?;
-    let Call { prompt, n_probs, adapter_id: adapter } = body::parse(&json)?;
+    let request = Body::read(call).await.and_then(|body| read(&app, body)).map_err(refused)?;
+    let replies = Replies::start(&app.engine, vec![request]).await.map_err(reword)?;
+    let (_, replies) = replies.finish().await?;
+    let top = replies.into_iter().flat_map(|reply| reply.tokens).flat_map(|token| token.top);
+    let tokens = top.map(|token| {
+        let (id, logprob) = (token.id, token.logprob);
+        let piece = Piece::from(app.engine.vocab().bytes(id));
+        json!({"id": id, "piece": piece, "logprob": logprob, "prob": logprob.exp()})
+    });
+    Ok(Json(json!({"tokens": Value::from_iter(tokens)})))
+}
+
+fn read(app: &App, Body { mut json, cache_scope }: Body) -> Result<GenerateRequest, Failure> {
+    let Call { prompt, n_probs, adapter_id, model } = body::parse(&json)?;
     // Only here is it not foreign.
     json.get_mut("n_probs").map(Value::take);
     body::refuse(&json, UNSUPPORTED)?;
@@ -59,27 +74,24 @@ pub async fn respond(app: State, call: Request) -> Result<Json<Value>, Error> {
     let prompt = match (prompt, json.get("messages").is_some()) {
         (Some(Input::Text(text)), false) => Prompt::Text(text),
         (Some(Input::Tokens(tokens)), false) => Prompt::Tokens(tokens),
-        (None, true) => Prompt::Chat(conversation(&app, json)?),
-        _ => return Err(Failure::invalid("give one of `prompt` and `messages`").into()),
+        (None, true) => Prompt::Chat(conversation(app, json)?),
+        _ => return Err(Failure::invalid("give one of `prompt` and `messages`")),
     };
-    let default = DEFAULT_COUNT.min(app.engine.loaded().limits.max_top_n_tokens);
+    let loaded = app.engine.loaded();
+    let adapter = adapter_id.filter(|name| !name.is_empty());
+    let adapter = adapter.or(model.filter(|name| loaded.adapters.contains(name)));
+    let top = n_probs.map_or(DEFAULT_COUNT.min(loaded.limits.max_top_n_tokens), NonZeroUsize::get);
     let request = GenerateRequest { adapter, cache_scope, state, ..GenerateRequest::new(prompt) };
-    let top = app.engine.next_tokens(request, n_probs.map_or(default, NonZeroUsize::get)).await;
-    let tokens = top.map_err(reword)?.into_iter().map(|token| {
-        let (id, logprob) = (token.id, token.logprob);
-        let piece = Piece::from(app.engine.vocab().bytes(id));
-        json!({"id": id, "piece": piece, "logprob": logprob, "prob": logprob.exp()})
-    });
-    Ok(Json(json!({"tokens": Value::from_iter(tokens)})))
+    Ok(request.for_next_tokens(top))
 }
 
 /// TGI's words would name its own fields.
-fn reword(error: engine::Error) -> Failure {
-    match error {
-        engine::Error::Invalid(Invalid::TopTokens { limit, given }) => {
+fn reword(failure: Failure) -> Failure {
+    match failure {
+        Failure::Engine(engine::Error::Invalid(Invalid::TopTokens { limit, given })) => {
             Failure::invalid(format!("`n_probs` must be <= {limit}. Given: {given}"))
         }
-        engine::Error::Invalid(invalid) => Failure::invalid(invalid),
-        other => other.into(),
+        Failure::Engine(engine::Error::Invalid(invalid)) => Failure::invalid(invalid),
+        other => other,
     }
 }

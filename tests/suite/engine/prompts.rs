@@ -9,7 +9,7 @@ use tokenloom::TokenId;
 use tokenloom::backend::{Event, Token};
 use tokenloom::decode::Logprobs;
 use tokenloom::engine::{
-    Engine, Error, GenerateRequest, LoadError, Loaded, Message, Options, Prompt,
+    Chat, Engine, Error, GenerateRequest, LoadError, Loaded, Message, Options, Prompt, Template,
 };
 use tokenloom::llama::Kernels;
 use tokenloom::model::{Located, Source};
@@ -143,4 +143,29 @@ async fn offsets_skip_what_sentencepiece_adds_and_truncation_keeps_bos() {
     assert_eq!(all, [(1, 0..0), (5, 0..1), (5, 1..3), (2, 3..7), (5, 7..8)]);
     let last = engine.tokenize(text.into(), Some(2)).await.unwrap().tokens;
     assert_eq!(last, [(1, 0..0), (5, 7..8)]);
+}
+
+#[tokio::test]
+async fn a_template_renders_here_or_in_a_program_that_can() {
+    let engine = start(file(tiny_with(|_| ()).path())).await;
+    let render = |program: Option<&str>| {
+        let source = "{{ messages[0].content }}!".to_owned();
+        let template = Some(Template { source, sandbox: program.map(Into::into) });
+        engine.render(Chat {
+            messages: vec![Message::new("user", "Hi")],
+            template,
+            ..Chat::default()
+        })
+    };
+    for program in [None, Some(env!("CARGO_BIN_EXE_tokenloom"))] {
+        assert_eq!(render(program).await.unwrap(), "Hi!");
+    }
+    for (program, cause) in [("true", "did not answer `render-template`"), ("/no/such", "failed")] {
+        let error = render(Some(program)).await.unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    assert_eq!(
+        engine.next_tokens(text("Hi"), 5).await.unwrap(),
+        next_token(&engine, text("Hi")).await.1.top
+    );
 }

@@ -1,9 +1,14 @@
 //! The model as data. SmolLM2's values are those of `transformers`.
 
+use super::adapters::lora;
 use super::{CHAT, chat, with};
 use crate::engine::tiny_with;
 use crate::support::server::Server;
+use crate::support::tiny::{Kind, Tiny};
 use serde_json::{Value, json};
+use std::process::Command;
+use std::{fs, thread};
+use tempfile::TempDir;
 
 const TEXT: &str = "Hi 🦀<|im_end|>";
 
@@ -165,6 +170,50 @@ fn no_template_of_a_caller_harms_the_server() {
         assert!(answer.text.len() < 2000 && answer.json()["error_type"] == "template_error");
     }
     server.post(CHAT, &chat("Hi", json!({}))).ok();
+}
+
+#[test]
+fn slow_templates_wait_for_each_other_and_nobody_waits_for_them() {
+    let server = Server::tiny(&[]);
+    let slow = "{% set n = namespace(a=1, b=1) %}{% for _ in range(60) %}\
+        {% set n.a = [n.a, n.a] %}{% set n.b = [n.b, n.b] %}{% endfor %}{{ n.a == n.b }}";
+    let call = greeting(json!({"chat_template": slow}));
+    thread::scope(|together| {
+        for _ in 0..4 {
+            together.spawn(|| server.post("/next_token", &call).assert_refused(422, "1 s"));
+        }
+        server.wait_for_metric("tgi_request_count", 4.0);
+        server.post("/tokenize", &json!({"content": "a"})).ok();
+        // In one queue with them, this call would have waited for three.
+        assert!(server.metric("tgi_request_failure{err=\"template\"}") < Some(3.0));
+    });
+}
+
+#[test]
+fn templates_render_after_the_binary_is_gone() {
+    let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let binary = folder.path().join("tokenloom");
+    fs::hard_link(env!("CARGO_BIN_EXE_tokenloom"), &binary).unwrap();
+    let gguf = Tiny::new(Kind::Llama).path();
+    let server = Server::spawn(Command::new(binary).env_clear().env("MODEL_GGUF", gguf));
+    drop(folder);
+    let call = chat("Hi", json!({"chat_template": "{{ messages[0].content }}!"}));
+    assert_eq!(server.post("/apply-template", &call).ok()["prompt"], "Hi!");
+}
+
+#[test]
+fn next_tokens_are_requests_like_any_other() {
+    let adapter = lora(1, 0.4, 256);
+    let server = Server::tiny(&["--lora-adapters", &format!("one={}", adapter.path().display())]);
+    let next = |options| server.post("/next_token", &with(json!({"prompt": "Hi"}), options));
+    let adapted = next(json!({"adapter_id": "one"})).ok();
+    assert_eq!(next(json!({"model": "one"})).ok(), adapted);
+    assert_ne!(next(json!({"model": "any"})).ok(), adapted);
+    next(json!({"top_k": 3})).assert_refused(422, "`top_k`");
+    next(json!({"adapter_id": "two"})).assert_refused(422, "two");
+    let series = ["count", "success", "failure{err=\"validation\"}"];
+    let counts = series.map(|series| server.metric(&format!("tgi_request_{series}")));
+    assert_eq!(counts, [5.0, 3.0, 2.0].map(Some));
 }
 
 #[test]
