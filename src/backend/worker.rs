@@ -56,10 +56,7 @@ impl Worker {
         let slots = most_slots.min(running + CACHE_SLOTS);
         let options = ContextOptions { cells, sequences: slots, rows, threads: fit.threads };
         let mut context = Context::new(model.clone(), options)?;
-
-        // Touches every weight, so that the first request finds them in memory.
-        context.decode(&[Row { token: 0, sequence: 0, position: 0, wants_logits: true }])?;
-        context.truncate(0, 0);
+        context.warm_up()?;
 
         if !model.is_invariant() {
             tracing::warn!(

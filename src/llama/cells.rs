@@ -231,6 +231,7 @@ impl Context {
 
     /// Fills an empty sequence. It stays empty if llama.cpp refuses the cells, and says why.
     pub fn import(&mut self, sequence: usize, cells: &Cells) -> Result<(), String> {
+        self.warm_up().map_err(|error| error.to_string())?;
         let (start, size, id) = (cells.bytes.as_ptr(), cells.bytes.len(), self.id(sequence));
         // SAFETY: at most `size` bytes are read. The positions have been checked, and llama.cpp
         // compares every type and size with its own.

@@ -45,6 +45,7 @@ pub struct Context {
     lags: Vec<Lags>,
     /// The rows of the last step that were in its last pass, and so can have logits.
     last_pass: Vec<usize>,
+    is_warm: bool,
 }
 
 // SAFETY: llama.cpp ties a context to no thread, and `&mut self` serializes its use.
@@ -81,8 +82,15 @@ impl Context {
         let create = || NonNull::new(unsafe { sys::llama_init_from_model(model.raw(), params) });
         let raw = log::explained(create).map_err(failed)?;
         let (lags, last_pass) = (vec![Lags::default(); sequences], Vec::new());
-        let mut context =
-            Context { raw, threads: ptr::null_mut(), model, options, lags, last_pass };
+        let mut context = Context {
+            raw,
+            threads: ptr::null_mut(),
+            model,
+            options,
+            lags,
+            last_pass,
+            is_warm: false,
+        };
         if context.model.isa().is_none() {
             // SAFETY: the pool is freed only after the context.
             unsafe {
@@ -117,6 +125,18 @@ impl Context {
         let (list, count) = (adapters.as_mut_ptr(), adapters.len());
         // SAFETY: there is a scale for each adapter, and the adapters live in the model.
         unsafe { sys::llama_set_adapters_lora(self.raw.as_ptr(), list, count, &mut 1.0) };
+    }
+
+    /// Computes one token and forgets it, unless a step has been computed. That brings the weights
+    /// into memory, and settles how our kernels lay out the pool.
+    pub fn warm_up(&mut self) -> Result<(), DecodeError> {
+        if !self.is_warm {
+            let step =
+                self.decode(&[Row { token: 0, sequence: 0, position: 0, wants_logits: true }]);
+            self.truncate(0, 0);
+            step?;
+        }
+        Ok(())
     }
 
     /// Computes `rows`. After an error, some of them may still be in the pool.
@@ -168,7 +188,9 @@ impl Context {
                 (status == 0).then_some(())
             }
         };
-        log::explained(compute).map_err(DecodeError)
+        log::explained(compute).map_err(DecodeError)?;
+        self.is_warm = true;
+        Ok(())
     }
 
     fn batch(&mut self, rows: &[Row], tiles: &[Placed]) -> Option<Batch> {

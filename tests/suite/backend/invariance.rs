@@ -7,7 +7,7 @@ use crate::support::tiny::{Kind, Tiny};
 use tokenloom::TokenId;
 use tokenloom::backend::{Backend, CacheScope, LlamaBackend, Request, Token};
 use tokenloom::decode::Draw;
-use tokenloom::llama::{Context, ContextOptions, Kernels, Row};
+use tokenloom::llama::{Cells, Context, ContextOptions, Kernels, Row};
 use tokio_stream::StreamExt;
 
 /// 16 requests, greedy and seeded, of which some begin alike.
@@ -192,4 +192,18 @@ fn chunks_and_threads_change_no_logit() {
     for (chunk, threads) in [(1, 1), (7, 2), (65, 3), (300, 5), (129, 16)] {
         assert!(logits(chunk, threads) == whole, "chunks of {chunk} on {threads} threads");
     }
+}
+
+#[test]
+fn cells_can_be_the_first_thing_in_a_pool() {
+    let model = load(&Tiny::new(Kind::Llama).path(), Kernels::Auto);
+    let options = ContextOptions { cells: 256, sequences: 1, rows: 64, threads: 1 };
+    let [mut first, mut second] = [(); 2].map(|()| Context::new(model.clone(), options).unwrap());
+    let row = |at| Row { token: 40 + at as TokenId, sequence: 0, position: at, wants_logits: true };
+    first.decode(&Vec::from_iter((0..40).map(row))).unwrap();
+    second.import(0, &Cells::new(first.export(0), model.cell_layout(), 40).unwrap()).unwrap();
+    for context in [&mut first, &mut second] {
+        context.decode(&[row(40)]).unwrap();
+    }
+    assert!(first.logits(0) == second.logits(0));
 }
