@@ -17,7 +17,7 @@
 use crate::backend::Token;
 use crate::engine::{self, Error, GenerateRequest, OpenError, Options};
 use crate::model::Source;
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 use std::path::Path;
 use std::sync::Arc;
 use tokio::runtime::{Builder, Runtime};
@@ -95,5 +95,11 @@ impl Deref for Generation {
 
     fn deref(&self) -> &engine::Generation {
         &self.generation
+    }
+}
+
+impl DerefMut for Generation {
+    fn deref_mut(&mut self) -> &mut engine::Generation {
+        &mut self.generation
     }
 }

@@ -6,7 +6,7 @@ use std::thread;
 use tokenloom::backend::FinishReason;
 use tokenloom::blocking::Engine;
 use tokenloom::decode::{Draw, GrammarSource, Mirostat, MirostatVersion, Penalties, Sampling};
-use tokenloom::engine::{Options, SequenceError};
+use tokenloom::engine::{Options, Part, Section, SequenceError};
 use tokenloom::model::Source;
 use tokenloom::{GenerateRequest, Prompt, TokenId};
 
@@ -36,6 +36,16 @@ fn a_reply_streams_to_its_end_from_any_thread() {
     let mut again = engine.generate(Prompt::user("Hi")).unwrap();
     drop(engine);
     assert_eq!(thread::spawn(move || again.text().unwrap()).join().unwrap(), text);
+}
+
+#[test]
+fn a_blocking_reply_can_be_parsed() {
+    let grammar = Some(GrammarSource::Regex("yes".into()));
+    let request = GenerateRequest { grammar, ..Prompt::user("Hi").into() };
+    let mut reply = engine(Kind::Llama, 80).generate(request).unwrap();
+    let tokens = Vec::from_iter(reply.by_ref().map(Result::unwrap));
+    let answer = Part { section: Section::Answer, text: "yes".into() };
+    assert_eq!(reply.parser.parse(&tokens, true), [answer]);
 }
 
 #[test]
