@@ -23,7 +23,7 @@ pub struct SamplerOptions {
     #[cfg_attr(feature = "cli", arg(long, value_name = "T"))]
     pub dynatemp_range: Option<f32>,
     /// The power of the doubt in that; 1 if unset
-    #[cfg_attr(feature = "cli", arg(long, value_name = "X"))]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "X", requires = "dynatemp_range"))]
     pub dynatemp_exponent: Option<f32>,
     /// Keep the likeliest so many tokens; 0 and -1 are off
     #[cfg_attr(feature = "cli", arg(long, value_name = "N"))]
@@ -44,15 +44,17 @@ pub struct SamplerOptions {
     #[cfg_attr(feature = "cli", arg(long, value_name = "VERSION"))]
     pub mirostat: Option<i64>,
     /// That target, in bits; 5 if unset
-    #[cfg_attr(feature = "cli", arg(long, value_name = "BITS"))]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "BITS", requires = "mirostat"))]
     pub mirostat_tau: Option<f32>,
     /// How much of each miss mirostat makes up for; 0.1 if unset
-    #[cfg_attr(feature = "cli", arg(long, value_name = "RATE"))]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "RATE", requires = "mirostat"))]
     pub mirostat_eta: Option<f32>,
     /// Divides the logit of a token that the prompt or the reply has; 1 is off
     #[cfg_attr(feature = "cli", arg(long, alias = "repeat-penalty", value_name = "X"))]
-    #[serde(alias = "repeat_penalty")]
     pub repetition_penalty: Option<f32>,
+    /// The same. Clients that serve several backends send both names.
+    #[cfg_attr(feature = "cli", arg(skip))]
+    pub repeat_penalty: Option<f32>,
     /// Lowers a token's logit for each time that the reply has it
     #[cfg_attr(feature = "cli", arg(long, value_name = "X"))]
     pub frequency_penalty: Option<f32>,
@@ -77,7 +79,10 @@ impl SamplerOptions {
         let (temperature, top_p) = (self.temperature.unwrap_or(1.0), self.top_p.unwrap_or(1.0));
         let (top_k, window) = (self.top_k.unwrap_or(0), self.repeat_last_n.unwrap_or(-1));
         let mirostat = self.mirostat.unwrap_or(0);
+        let repetition = self.repetition_penalty.or(self.repeat_penalty).unwrap_or(1.0);
+        let names_agree = self.repeat_penalty.is_none_or(|other| other == repetition);
         Invalid::check_ranges([
+            ("repeat_penalty", (names_agree, "equal to `repetition_penalty`, if both are given")),
             ("temperature", not_negative(temperature)),
             ("top_p", fraction(top_p)),
             ("top_k", (top_k >= -1, ">= -1")),
@@ -103,7 +108,7 @@ impl SamplerOptions {
             }),
         };
         let penalties = Penalties {
-            repetition: self.repetition_penalty.unwrap_or(1.0),
+            repetition,
             share: 0.0,
             frequency: self.frequency_penalty.unwrap_or(0.0),
             presence: self.presence_penalty.unwrap_or(0.0),

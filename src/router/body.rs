@@ -117,6 +117,7 @@ pub const FOREIGN: &Unsupported = &[
     ("dry_multiplier", &[]),
     ("xtc_probability", &[]),
     ("top_n_sigma", &["-1", "0"]),
+    ("min_keep", &["0", "1"]),
     ("n_probs", &[]),
     ("grammar_lazy", &[]),
 ];

@@ -129,6 +129,18 @@ fn a_mistake_is_named() {
 }
 
 #[test]
+fn a_flag_that_could_have_no_effect_is_refused() {
+    for (flags, other) in [
+        (&["--mirostat-tau", "3"][..], "--mirostat <"),
+        (&["--mirostat-eta", "1"], "--mirostat <"),
+        (&["--dynatemp-exponent", "2"], "--dynatemp-range"),
+    ] {
+        let outcome = tiny(flags, b"Hi");
+        assert!(outcome.code == Some(2) && outcome.err.contains(other), "{outcome:?}");
+    }
+}
+
+#[test]
 fn a_closed_pipe_ends_it_in_silence() {
     // So long a reply that it cannot end first.
     let mut process = spawn(&smollm("q8_0"), &["--regex", "[a-z ]{30000}", "Hi"]);

@@ -43,9 +43,13 @@ fn each_option_changes_the_reply_alike_in_both_dialects() {
     }
     let off = json!({
         "tfs_z": 1, "dynatemp_range": 0, "mirostat": 0, "mirostat_tau": 5, "repeat_penalty": 3,
-        "repeat_last_n": 0, "xtc_probability": 0, "top_n_sigma": -1,
+        "repeat_last_n": 0, "xtc_probability": 0, "top_n_sigma": -1, "min_keep": 0,
     });
     assert_eq!(text(off), replies[0]);
+
+    let twice = |other| json!({"repeat_penalty": 3, "repetition_penalty": other});
+    assert_eq!(text(twice(3)), text(json!({"repetition_penalty": 3})));
+    both(&server, twice(2)).iter().for_each(|answer| answer.assert_refused(422, "equal to"));
 }
 
 #[test]
@@ -89,6 +93,7 @@ fn a_bad_value_is_named() {
         ("penalize_nl", json!(1)),
         ("logit_bias", json!([["word", 1]])),
         ("dry_multiplier", json!(0.8)),
+        ("min_keep", json!(5)),
     ] {
         let options = with(json!({"mirostat": 2, "dynatemp_range": 1}), json!({name: value}));
         both(&server, options).iter().for_each(|answer| answer.assert_refused(422, name));
