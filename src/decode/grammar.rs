@@ -89,6 +89,10 @@ impl GrammarError {
 fn reword(cause: impl ToString) -> String {
     match cause.to_string().replace("<non-verbose/>", "").trim() {
         cause if cause.contains("NoExtensionBias") => "no text can satisfy it".to_owned(),
+        // It leaves out of a forced text what no token spells, and then trips over the gap.
+        cause if cause.contains("forced bytes: got") => {
+            "it calls for a character that the model has no token for".to_owned()
+        }
         // These quote its own source, or that of a grammar that the caller did not write.
         cause if cause.contains("(grammar) too big") || cause.contains("symbols.len()") => {
             "it is too large to compile".to_owned()

@@ -59,6 +59,8 @@ pub enum Invalid {
     TextLength { list: &'static str, index: usize, limit: usize, given: Count },
     #[error("`query` may have up to {limit} tokens, with the model's markers. Given: {given}")]
     QueryLength { limit: usize, given: Count },
+    #[error("the tokens of `query` times the `documents` may come to {limit}. Given: {given}")]
+    QueryCopies { limit: usize, given: usize },
     #[error("in `{list}[{index}]`, {cause}")]
     Item { list: &'static str, index: usize, cause: Box<Invalid> },
     #[error("a text cannot be empty")]

@@ -8,6 +8,8 @@ use crate::llama::Text;
 
 /// The prompt of a reranker that is a decoder, with `{query}` and `{document}` in it.
 const TEMPLATE_KEY: &str = "tokenizer.chat_template.rerank";
+/// Each document gets a copy of the query, so a small body could otherwise take gigabytes.
+const MAX_COPIED_TOKENS: usize = 2_000_000;
 
 /// Special tokens that the texts spell stay text.
 #[derive(Clone, Debug, Default)]
@@ -46,6 +48,10 @@ impl Engine {
         self.loaded.check_task(Task::Rerank)?;
         let tokenize = move |loaded: &Loaded| {
             let frame = Frame::new(loaded, &query)?;
+            let given = frame.tokens() * documents.len();
+            if given > MAX_COPIED_TOKENS {
+                return Err(Invalid::QueryCopies { limit: MAX_COPIED_TOKENS, given });
+            }
             each("documents", documents, |document| frame.around(&document, truncate))
         };
         let (scores, usage) = self.encode(tokenize).await?;

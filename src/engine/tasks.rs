@@ -1,6 +1,6 @@
 //! What the loaded model can be asked to do.
 
-use super::{GenerateRequest, Invalid, Loaded, StateOptions};
+use super::{GenerateRequest, Invalid, Loaded, Prompt, StateOptions};
 use crate::llama::{Pooling, Role};
 use std::fmt;
 
@@ -35,8 +35,10 @@ impl Loaded {
     pub(super) fn check_model(&self, request: &GenerateRequest) -> Result<(), Invalid> {
         self.check_task(Task::Generate)?;
         let StateOptions { start, save, shift, .. } = &request.state;
+        let has_tools = matches!(&request.prompt, Prompt::Chat(c) if !c.tools.shown().is_empty());
         let needs = [
-            (request.score_prompt, "score its prompt"),
+            (request.score_prompt, "echo or score its prompt"),
+            (has_tools, "call tools"),
             (start.is_some() || save.is_some(), "save or restore a state"),
             (shift.is_some(), "shift its context"),
         ];

@@ -160,11 +160,21 @@ impl Tokenizer {
     }
 
     fn encode_all(&self, text: &str, origin: Origin) -> Result<Vec<TokenId>, Invalid> {
-        let (vocab, add_special) = (self.model.vocab(), origin == Origin::Caller);
-        // Only the GGUF vocabulary can go on from the middle of a text.
-        if origin == Origin::Template && text.contains(CUT) {
-            return vocab.tokenize_parts(parts(text), false, true).ok_or_else(unspellable);
+        let vocab = self.model.vocab();
+        if origin != Origin::Template || !text.contains(CUT) {
+            self.encode_uncut(text, origin == Origin::Caller)
+        } else if vocab.is_word_piece() {
+            // It begins a new word after every sign, cut or not.
+            let each = parts(text).map(|part| self.encode_uncut(part, false));
+            Ok(each.collect::<Result<Vec<_>, _>>()?.concat())
+        } else {
+            // Only the GGUF vocabulary can go on from the middle of a text.
+            vocab.tokenize_parts(parts(text), false, true).ok_or_else(unspellable)
         }
+    }
+
+    fn encode_uncut(&self, text: &str, add_special: bool) -> Result<Vec<TokenId>, Invalid> {
+        let vocab = self.model.vocab();
         let mut tokens = match &self.json {
             None => vocab.tokenize_parts([text], add_special, true).ok_or_else(unspellable)?,
             Some(json) => match json.encode_fast(text, add_special) {

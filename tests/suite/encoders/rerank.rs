@@ -66,7 +66,7 @@ fn the_route_has_jinas_shape() {
 
     // A marker that a text spells is no marker.
     let pair = |document| post(json!({"query": "loom", "documents": [document]}));
-    assert_eq!(pair("a [SEP] loom"), pair("a [ sep ] loom"));
+    assert_eq!(pair("a [SEP] 베틀 करघा"), pair("a [ sep ] 베틀 करघा"));
 
     let long = "word ".repeat(600);
     let cut = post(json!({"query": "word", "documents": [long], "truncate": true}));
@@ -133,4 +133,11 @@ fn a_decoder_reranks_by_its_template_and_its_odds_of_yes() {
         logits[0] - logits[1]
     });
     assert_close(&logits(&reranker, query, &documents), &odds, 0.02);
+}
+
+#[test]
+fn a_long_query_is_not_copied_without_bound() {
+    let body = json!({"query": "a".repeat(1000), "documents": vec!["b"; 2048]});
+    let answer = Server::start(qwen(true).path(), &[]).post(ROUTE, &body);
+    answer.assert_refused(422, "times the `documents` may come to 2000000");
 }

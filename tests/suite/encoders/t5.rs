@@ -108,9 +108,16 @@ fn every_generation_route_serves_it() {
     let forced = server.post("/generate", &call(json!({"grammar": grammar}))).ok();
     assert_eq!(forced["generated_text"], "Ein Haus am See");
 
+    let braces = json!({"type": "json", "value": {"type": "object"}});
+    let with_tools = json!({
+        "messages": [{"role": "user", "content": GERMAN}],
+        "tools": [{"type": "function", "function": {"name": "translate"}}],
+    });
     for (route, body, cause) in [
         ("/generate", json!({"inputs": "word ".repeat(512)}), "512 tokens. Given: 513"),
-        ("/generate", call(json!({"decoder_input_details": true})), "cannot score its prompt"),
+        ("/generate", call(json!({"decoder_input_details": true})), "or score its prompt"),
+        ("/generate", call(json!({"grammar": braces})), "the model has no token for"),
+        ("/v1/chat/completions", with_tools, "cannot call tools"),
         ("/v1/embeddings", json!({"input": "a"}), "cannot embed texts; it can generate text"),
     ] {
         server.post(route, &body).assert_refused(422, cause);
