@@ -11,6 +11,7 @@ mod tests;
 
 use crate::TokenId;
 use crate::llama::Vocab;
+use parse::MAX_REPEATS;
 use serde_json::Value;
 use std::ops::RangeInclusive;
 
@@ -52,7 +53,12 @@ const MAX_LEXEME_WEIGHT: u32 = 500;
 pub fn to_lark(source: &str, vocab: &Vocab) -> Result<String, String> {
     let mut rules = parse::rules(source, vocab)?;
     let mut marks = vec![Mark::New; rules.len()];
-    (0..rules.len()).try_for_each(|rule| may_be_empty(&rules, rule, &mut marks).map(drop))?;
+    (0..rules.len()).try_for_each(|rule| skipped_in_rule(&rules, rule, &mut marks).map(drop))?;
+    for item in rules.iter().flat_map(|rule| &rule.alternatives).flatten() {
+        if skipped(&rules, item, &mut marks)? > Some(MAX_REPEATS) {
+            return Err(format!("its repeats, written out, are over the limit of {MAX_REPEATS}"));
+        }
+    }
     loops::rewrite(&mut rules);
     let is_lexeme =
         weight(&rules, ROOT, &mut vec![Mark::New; rules.len()], 0)? <= MAX_LEXEME_WEIGHT;
@@ -71,29 +77,41 @@ enum Mark<T> {
     Done(T),
 }
 
+/// If something may be empty, how many optional items it then skips.
+type Skipped = Option<usize>;
+
 /// Fails, as llama.cpp does, if the rule can come back to itself before any text.
-fn may_be_empty(rules: &[Rule], index: usize, marks: &mut [Mark<bool>]) -> Result<bool, String> {
+fn skipped_in_rule(
+    rules: &[Rule],
+    index: usize,
+    marks: &mut [Mark<Skipped>],
+) -> Result<Skipped, String> {
     match marks[index] {
         Mark::New => marks[index] = Mark::Open,
         Mark::Open => return Err(format!("the rule `{}` is left-recursive", rules[index].name)),
         Mark::Done(answer) => return Ok(answer),
     }
-    let mut answer = false;
+    let mut answer = None;
     'alternatives: for items in &rules[index].alternatives {
-        for Item { atom, least, .. } in items {
-            let is_empty = match atom {
-                Atom::Rule(inner) => may_be_empty(rules, *inner, marks)?,
-                Atom::Text(text) => text.is_empty(),
-                Atom::Class { .. } | Atom::Token { .. } => false,
-            };
-            if !is_empty && *least > 0 {
-                continue 'alternatives;
-            }
+        let mut total = 0usize;
+        for item in items {
+            let Some(count) = skipped(rules, item, marks)? else { continue 'alternatives };
+            total = total.saturating_add(count);
         }
-        answer = true;
+        answer = answer.max(Some(total));
     }
     marks[index] = Mark::Done(answer);
     Ok(answer)
+}
+
+fn skipped(rules: &[Rule], item: &Item, marks: &mut [Mark<Skipped>]) -> Result<Skipped, String> {
+    let once = match &item.atom {
+        Atom::Rule(inner) => skipped_in_rule(rules, *inner, marks)?,
+        Atom::Text(text) => text.is_empty().then_some(0),
+        Atom::Class { .. } | Atom::Token { .. } => None,
+    };
+    let times = item.most.unwrap_or(item.least).max(1) as usize;
+    Ok(once.map(|once| once.max(1).saturating_mul(times)).or((item.least == 0).then_some(1)))
 }
 
 /// The repeats and references in a rule, with all that it refers to written out. That is endless

@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 const MAX_RULES: usize = 20_000;
 const MAX_NESTING: usize = 100;
 /// A step can take time in proportion to the square of the items that it may skip.
-const MAX_REPEATS: usize = 5000;
+pub const MAX_REPEATS: usize = 5000;
 /// A greater upper bound is no bound, as one above 2,000 is to llama.cpp.
 const MAX_COUNT: u32 = 100_000;
 

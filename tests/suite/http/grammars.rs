@@ -149,6 +149,8 @@ fn bad_gbnf_is_refused_with_its_cause() {
         (root(format!("\"a\"{}", "?".repeat(100_000))), "rules and groups"),
         (root(format!("\"a\"{}", "?".repeat(1002))), "a chain of its rules"),
         (root("[ab]?".repeat(5001)), "its repeats"),
+        (root("\"(\" ([ab]?){100000} root? \")\"".into()), "its repeats"),
+        (root("(([ab] | \"\"){80}){80}".into()), "its repeats"),
         (root(format!("\"(\" root \")\" | \"{}\"", "ab".repeat(60_000))), "too large to compile"),
         (root("\"a\" ".repeat(100_000)), "its size in bytes"),
         (root(format!("r0\n{doubling}r60 ::= \"a\"")), "grammar is not valid"),
