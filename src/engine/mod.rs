@@ -126,7 +126,8 @@ impl Engine {
         self.work(self.permit()?, work).await
     }
 
-    fn permit(&self) -> Result<OwnedSemaphorePermit, Error> {
+    /// A place among the requests in flight. Fails without waiting if there is none.
+    pub fn permit(&self) -> Result<OwnedSemaphorePermit, Error> {
         self.permits.clone().try_acquire_owned().or(Err(Error::Overloaded))
     }
 

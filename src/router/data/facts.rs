@@ -82,7 +82,9 @@ pub async fn vocab(
     if limit > MAX_PAGE {
         return Err(Failure::invalid(format!("`limit` must be <= {MAX_PAGE}")).into());
     }
+    let permit = app.engine.permit().map_err(Failure::from)?;
     write(move || {
+        let _permit = permit;
         let vocab = app.engine.vocab();
         let mut found = match piece {
             Some(piece) => Vec::from_iter(vocab.find(piece.as_bytes())),

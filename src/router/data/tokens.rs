@@ -106,9 +106,11 @@ struct Text<'a> {
 
 pub async fn detokenize(app: State, call: Request) -> Result<Response, Error> {
     let call: Detokenize = body::parse(&Body::read(call).await?.json)?;
+    let permit = app.engine.permit().map_err(Failure::from)?;
     let bytes = app.engine.detokenize(&call.tokens, call.skip_special_tokens);
     let bytes = bytes.map_err(Failure::from)?;
     write(move || {
+        let _permit = permit;
         let text = &String::from_utf8_lossy(&bytes);
         let bytes = call.with_bytes.then_some(&*bytes);
         Json(Text { content: text, prompt: text, bytes }).into_response()

@@ -59,6 +59,8 @@ fn a_full_server_refuses_and_stays_healthy() {
     server.post("/generate", &generate("a", json!({}))).assert_refused(429, "\"overloaded\"");
     server.post(CHAT, &chat("a", json!({"stream": true}))).assert_refused(429, "rate_limit_error");
     server.post("/tokenize", &generate("a", json!({}))).assert_refused(429, "\"overloaded\"");
+    server.post("/detokenize", &json!({"tokens": [1]})).assert_refused(429, "\"overloaded\"");
+    server.get("/vocab").assert_refused(429, "\"overloaded\"");
     assert_eq!(server.get("/health").status, 200);
     assert_eq!(server.metric("tgi_queue_size"), Some(1.0));
     assert_eq!(server.metric("tgi_request_failure{err=\"overloaded\"}"), Some(2.0));
