@@ -208,7 +208,8 @@ impl Model {
         // SAFETY: it is a constant string.
         let llama = unsafe { CStr::from_ptr(sys::llama_version()) };
         let versions = (env!("CARGO_PKG_VERSION"), llama);
-        format!("{:?}", (versions, self.isa().map(|_| OUR_CELLS_VERSION), settings, is_long))
+        let ours = self.isa().map(|isa| (OUR_CELLS_VERSION, isa.has_spare_adders()));
+        format!("{:?}", (versions, ours, settings, is_long))
     }
 }
 

@@ -248,8 +248,11 @@ impl Model {
 
 /// Whether a file's embedding is its output matrix too.
 fn ties_embedding(path: &Path) -> bool {
-    let ties =
-        |file: Header| file.has_tensor(c"output_norm.weight") && !file.has_tensor(c"output.weight");
+    // An encoder has neither norm, and no output matrix at all.
+    let norms = [c"output_norm.weight", c"blk.0.attn_norm.weight"];
+    let ties = |file: Header| {
+        norms.iter().any(|norm| file.has_tensor(norm)) && !file.has_tensor(c"output.weight")
+    };
     Header::read(path).is_ok_and(ties)
 }
 
