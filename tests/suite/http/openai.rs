@@ -163,7 +163,7 @@ fn switches_must_agree_that_an_assistants_message_is_continued() {
 
 #[test]
 fn an_unknown_route_has_openais_shape() {
-    let answer = Server::tiny(&[]).post("/v1/embeddings", &json!({}));
-    answer.assert_refused(404, "POST /v1/embeddings");
+    let answer = Server::tiny(&[]).post("/v1/moderations", &json!({}));
+    answer.assert_refused(404, "POST /v1/moderations");
     assert_eq!(answer.json()["error"]["type"], "invalid_request_error");
 }
