@@ -75,6 +75,8 @@ impl Simd for Avx2 {
         fn splat_int(value: i32) -> Ints = [_mm256_set1_epi32(value); 2];
         fn load_bytes(bytes: &[u8; 4 * LANES]) -> Ints =
             halves!(h => _mm256_loadu_si256(bytes.as_ptr().add(32 * h).cast()));
+        fn widen_shorts(values: &[u16; LANES]) -> Ints =
+            halves!(h => _mm256_cvtepu16_epi32(_mm_loadu_si128(values.as_ptr().add(8 * h).cast())));
         fn store_ints(x: Ints, values: &mut [i32; LANES]) =
             values.as_mut_ptr().cast::<Ints>().write_unaligned(x);
         fn store_narrow(x: Ints, values: &mut [i8; LANES]) = {
@@ -98,6 +100,12 @@ impl Simd for Avx2 {
             halves!(h => _mm256_blend_epi16::<0xAA>(a[h], _mm256_slli_epi32::<16>(b[h])));
         fn dot_shorts(sum: Ints, a: Ints, b: Ints) -> Ints =
             halves!(h => _mm256_add_epi32(sum[h], _mm256_madd_epi16(a[h], b[h])));
+        fn add_shorts(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_add_epi16(a[h], b[h]));
+        fn mul_shorts(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_mullo_epi16(a[h], b[h]));
+        fn look_up(table: &[u8; 16], indices: Ints) -> Ints = {
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+            halves!(h => _mm256_shuffle_epi8(table, indices[h]))
+        };
         fn add_bytes(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_add_epi8(a[h], b[h]));
         fn dot_quads(sum: Ints, unsigned: Ints, signed: Ints) -> Ints = halves!(h => {
             // One product in each 16-bit sum cannot saturate.

@@ -1,12 +1,13 @@
 //! AVX-512 with VNNI: a vector is one register.
 
-use super::{Fetch, LANES, Simd, unroll};
+use super::{Fetch, LANES, Simd, dot_widened_bf16, unroll};
 use half::f16;
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Avx512 {
     pub(super) is_zen: bool,
+    has_bf16: bool,
 }
 
 impl Avx512 {
@@ -16,7 +17,10 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        present.then(|| Avx512 { is_zen: __cpuid(0).ebx.to_le_bytes() == *b"Auth" })
+        present.then(|| Avx512 {
+            is_zen: __cpuid(0).ebx.to_le_bytes() == *b"Auth",
+            has_bf16: is_x86_feature_detected!("avx512bf16"),
+        })
     }
 
     pub fn enter<R>(self, body: impl FnOnce() -> R) -> R {
@@ -53,6 +57,7 @@ macro_rules! in_order {
 }
 in_order!(vpdpbusd);
 in_order!(vpdpwssd);
+in_order!(vdpbf16ps);
 
 type Floats = __m512;
 type Ints = __m512i;
@@ -83,6 +88,8 @@ impl Simd for Avx512 {
 
         fn splat_int(value: i32) -> Ints = _mm512_set1_epi32(value);
         fn load_bytes(bytes: &[u8; 4 * LANES]) -> Ints = _mm512_loadu_si512(bytes.as_ptr().cast());
+        fn widen_shorts(values: &[u16; LANES]) -> Ints =
+            _mm512_cvtepu16_epi32(_mm256_loadu_si256(values.as_ptr().cast()));
         fn store_ints(x: Ints, values: &mut [i32; LANES]) =
             _mm512_storeu_si512(values.as_mut_ptr().cast(), x);
         fn store_narrow(x: Ints, values: &mut [i8; LANES]) =
@@ -103,6 +110,12 @@ impl Simd for Avx512 {
         fn pair_shorts(a: Ints, b: Ints) -> Ints =
             _mm512_mask_blend_epi16(0xAAAA_AAAA, a, _mm512_slli_epi32::<16>(b));
         fn dot_shorts(sum: Ints, a: Ints, b: Ints) -> Ints = vpdpwssd(sum, a, b);
+        fn add_shorts(a: Ints, b: Ints) -> Ints = _mm512_add_epi16(a, b);
+        fn mul_shorts(a: Ints, b: Ints) -> Ints = _mm512_mullo_epi16(a, b);
+        fn look_up(table: &[u8; 16], indices: Ints) -> Ints = {
+            let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));
+            _mm512_shuffle_epi8(table, indices)
+        };
         fn add_bytes(a: Ints, b: Ints) -> Ints = _mm512_add_epi8(a, b);
         fn dot_quads(sum: Ints, unsigned: Ints, signed: Ints) -> Ints =
             vpdpbusd(sum, unsigned, signed);
@@ -121,6 +134,20 @@ impl Simd for Avx512 {
             Fetch::Soon => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
             Fetch::Later => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
         };
+    }
+
+    #[inline(always)]
+    fn multiplies_bf16(self) -> bool {
+        self.has_bf16
+    }
+
+    #[inline(always)]
+    fn dot_bf16(self, sum: Floats, a: Ints, b: Ints) -> Floats {
+        if !self.has_bf16 {
+            return dot_widened_bf16(self, sum, a, b);
+        }
+        // SAFETY: `detect` has seen the instruction.
+        self.floats(unsafe { vdpbf16ps(self.bits(sum), a, b) })
     }
 
     #[inline(always)]

@@ -101,6 +101,11 @@ impl Isa {
         false
     }
 
+    /// Whether one instruction multiplies pairs of bfloat16s.
+    pub fn multiplies_bf16(self) -> bool {
+        vectorize!(self, |s| s.multiplies_bf16())
+    }
+
     /// About how many tokens a quantized weight multiplies in the time that one byte takes to read.
     pub fn tokens_per_byte(self) -> f32 {
         match self {
@@ -121,6 +126,7 @@ impl Isa {
 pub struct Line(pub [i32; LANES]);
 
 /// Operations on vectors of [`LANES`] 32-bit lanes.
+#[allow(dead_code)] // Until the formats that use the newest operations are in.
 pub trait Simd: Copy {
     /// How many such vectors the registers hold.
     const REGISTERS: usize;
@@ -151,6 +157,8 @@ pub trait Simd: Copy {
 
     fn splat_int(self, value: i32) -> Self::Ints;
     fn load_bytes(self, bytes: &[u8; 4 * LANES]) -> Self::Ints;
+    /// Gives each value a lane, with zeros above it.
+    fn widen_shorts(self, values: &[u16; LANES]) -> Self::Ints;
     fn store_ints(self, x: Self::Ints, values: &mut [i32; LANES]);
     /// Stores each lane, which must lie in `i8`'s range, as one byte.
     fn store_narrow(self, x: Self::Ints, values: &mut [i8; LANES]);
@@ -171,6 +179,12 @@ pub trait Simd: Copy {
     fn pair_shorts(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// Adds to each lane of `sum` the two products of the `i16`s in that lane of `a` and `b`.
     fn dot_shorts(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Wraps around within each `i16`.
+    fn add_shorts(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// The low 16 bits of each product of `i16`s.
+    fn mul_shorts(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Replaces each byte, which is below 16, by that entry of the `table`.
+    fn look_up(self, table: &[u8; 16], indices: Self::Ints) -> Self::Ints;
     /// Wraps around within each byte.
     fn add_bytes(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// Adds to each lane of `sum` the four products of the bytes in that lane of the others.
@@ -190,6 +204,26 @@ pub trait Simd: Copy {
         inputs: [&[i32]; T],
         bits: usize,
     );
+
+    /// Whether [`dot_bf16`](Self::dot_bf16) is one instruction.
+    #[inline(always)]
+    fn multiplies_bf16(self) -> bool {
+        false
+    }
+
+    /// Adds to each lane of `sum` the two products of the bfloat16s in that lane of `a` and `b`,
+    /// the high ones first. Subnormal numbers may count as zero.
+    #[inline(always)]
+    fn dot_bf16(self, sum: Self::Floats, a: Self::Ints, b: Self::Ints) -> Self::Floats {
+        dot_widened_bf16(self, sum, a, b)
+    }
+
+    /// The low and the high bfloat16 of each lane.
+    #[inline(always)]
+    fn widen_bf16(self, pairs: Self::Ints) -> [Self::Floats; 2] {
+        let high = self.and(pairs, self.splat_int(!0xFFFF));
+        [self.floats(self.shift_left(pairs, 16)), self.floats(high)]
+    }
 
     /// Starts to bring a cache line near. The address need not be valid.
     fn prefetch(self, address: *const u8, when: Fetch);
@@ -278,6 +312,12 @@ pub trait Simd: Copy {
             [vectors[i], vectors[i + run]] = self.exchange(vectors[i], vectors[i + run], run);
         });
     }
+}
+
+#[inline(always)]
+fn dot_widened_bf16<S: Simd>(s: S, sum: S::Floats, a: S::Ints, b: S::Ints) -> S::Floats {
+    let (a, b) = (s.widen_bf16(a), s.widen_bf16(b));
+    s.mul_add(a[0], b[0], s.mul_add(a[1], b[1], sum))
 }
 
 /// The `index`th run of `N` values, filled up with zeros past their end.

@@ -25,6 +25,11 @@ macro_rules! plain {
     )*};
 }
 
+fn each_short(a: Ints, b: Ints, join: impl Fn(i16, i16) -> i16) -> Ints {
+    let [a, b] = [a, b].map(cast::<Ints, [i16; 2 * LANES]>);
+    cast::<[i16; 2 * LANES], Ints>(from_fn(|i| join(a[i], b[i])))
+}
+
 impl Simd for Portable {
     const REGISTERS: usize = 8;
     type Floats = Floats;
@@ -53,6 +58,7 @@ impl Simd for Portable {
 
         fn splat_int(value: i32) -> Ints = [value; LANES];
         fn load_bytes(bytes: &[u8; 4 * LANES]) -> Ints = cast(*bytes);
+        fn widen_shorts(values: &[u16; LANES]) -> Ints = values.map(i32::from);
         fn store_ints(x: Ints, values: &mut Ints) = *values = x;
         fn store_narrow(x: Ints, values: &mut [i8; LANES]) = *values = x.map(|x| x as i8);
         fn store_shorts(x: Ints, values: &mut [i16; LANES]) = *values = x.map(|x| x as i16);
@@ -69,6 +75,10 @@ impl Simd for Portable {
             let low = i32::from(a[i] as i16) * i32::from(b[i] as i16);
             sum[i].wrapping_add(low).wrapping_add((a[i] >> 16) * (b[i] >> 16))
         });
+        fn add_shorts(a: Ints, b: Ints) -> Ints = each_short(a, b, i16::wrapping_add);
+        fn mul_shorts(a: Ints, b: Ints) -> Ints = each_short(a, b, i16::wrapping_mul);
+        fn look_up(table: &[u8; 16], indices: Ints) -> Ints =
+            cast(cast::<Ints, [u8; 4 * LANES]>(indices).map(|index| table[usize::from(index)]));
         fn add_bytes(a: Ints, b: Ints) -> Ints = {
             let [a, b] = [a, b].map(cast::<Ints, [u8; 4 * LANES]>);
             cast::<[u8; 4 * LANES], Ints>(from_fn(|i| a[i].wrapping_add(b[i])))
