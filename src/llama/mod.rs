@@ -6,6 +6,8 @@
 mod batch;
 mod cells;
 mod context;
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod cpu;
 mod encoder;
 mod encoder_decoder;
 pub mod gguf;
