@@ -1,5 +1,5 @@
 //! Compiles our shim and binds ggml's private headers, against the very copy of llama.cpp that
-//! llama-cpp-sys-2 compiled.
+//! llama-cpp-sys-2 compiled, and refuses a copy that is slow by accident.
 
 use std::path::PathBuf;
 use std::{env, fs};
@@ -7,14 +7,21 @@ use std::{env, fs};
 fn main() {
     println!("cargo:rerun-if-changed=llama.cpp");
     println!("cargo:rerun-if-env-changed=DEP_LLAMA_ROOT");
+    println!("cargo:rerun-if-env-changed=GGML_AVX2");
 
     // The sys crate installs public headers only, but CMake records where its source is.
     let root = PathBuf::from(env::var_os("DEP_LLAMA_ROOT").expect("set by llama-cpp-sys-2"));
     let cache = fs::read_to_string(root.join("build/CMakeCache.txt")).expect("a CMake cache");
-    let source = cache
-        .lines()
-        .find_map(|line| line.strip_prefix("CMAKE_HOME_DIRECTORY:INTERNAL="))
-        .expect("a source folder in the CMake cache");
+    let source = setting(&cache, "CMAKE_HOME_DIRECTORY").expect("a source folder in the cache");
+    if lacks_avx2(&cache) && env::var_os("GGML_AVX2").is_none() {
+        println!(
+            "cargo::error=llama.cpp was configured without AVX2, as it is when SOURCE_DATE_EPOCH \
+             is set or when cross-compiling, and would be slow. Set GGML_SSE42, GGML_AVX, \
+             GGML_AVX2, GGML_BMI2, GGML_F16C and GGML_FMA to ON, or to OFF for an old CPU, and run \
+             `cargo clean --release -p llama-cpp-sys-2` if the target folder is kept."
+        );
+        return;
+    }
 
     cc::Build::new()
         .cpp(true)
@@ -39,4 +46,15 @@ fn main() {
         .expect("bindings for ggml's private headers")
         .write_to_file(out.join("private.rs"))
         .expect("a writable OUT_DIR");
+}
+
+/// The value in a line `NAME:TYPE=VALUE` of a CMake cache.
+fn setting<'a>(cache: &'a str, name: &str) -> Option<&'a str> {
+    let typed = cache.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    Some(typed.split_once('=')?.1)
+}
+
+fn lacks_avx2(cache: &str) -> bool {
+    env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|arch| arch == "x86_64")
+        && ["GGML_AVX2", "GGML_NATIVE"].iter().all(|name| setting(cache, name) == Some("OFF"))
 }
