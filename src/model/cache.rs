@@ -20,18 +20,46 @@ pub(super) fn converted(
 ) -> Result<PathBuf, Error> {
     let name = Path::new(&repository.name).file_name().unwrap_or("model".as_ref()).display();
     let key = blake3::hash(format!("{CONVERTER_VERSION} {}", edition(repository)?).as_bytes());
-    let entry = root().join(format!("{name}-{}-{quantization}", &key.to_hex()[..16]));
+    let entry = format!("{name}-{}-{quantization}", &key.to_hex()[..16]);
+    let entries = Vec::from_iter(roots().iter().map(|root| root.join(&entry)));
+    // Without a lock first, so that a warm cache may be read-only.
+    let mut candidates = entries.iter().map(|entry| entry.join(file_name));
+    if let Some(gguf) = candidates.find(|gguf| file::read_header(gguf).is_ok()) {
+        return Ok(gguf);
+    }
+    let (entry, _lock) = lock_first(&entries).map_err(|cause| repository.refusal(cause))?;
     let gguf = entry.join(file_name);
-    // Without the lock first, so that a warm cache may be read-only.
     if file::read_header(&gguf).is_err() {
-        let advise = |error| format!("{error}; TOKENLOOM_CACHE sets the folder for conversions");
-        let _lock = lock(&entry.join("lock")).map_err(advise).at(&entry)?;
-        if file::read_header(&gguf).is_err() {
-            remove_scratch_folders(&entry).at(&entry)?;
-            convert(&gguf)?;
-        }
+        remove_scratch_folders(entry).at(entry)?;
+        convert(&gguf)?;
     }
     Ok(gguf)
+}
+
+/// Locks the first of the entries that can be written.
+fn lock_first(entries: &[PathBuf]) -> Result<(&Path, File), String> {
+    let mut refusal = None;
+    for entry in entries {
+        match lock(&entry.join("lock")) {
+            Ok(lock) => {
+                if let Some(cause) = refusal {
+                    tracing::warn!("converting into {}, since {cause}", entry.display());
+                }
+                return Ok((entry, lock));
+            }
+            Err(error) => _ = refusal.get_or_insert(unwritable(entry, &error, "TOKENLOOM_CACHE")),
+        }
+    }
+    Err(refusal.expect("there is always a root"))
+}
+
+/// Says what to do about a cache that `variable` would move.
+pub(super) fn unwritable(folder: &Path, error: &io::Error, variable: &str) -> String {
+    format!(
+        "{} cannot be written: {error}; let this user write there, run as its owner (with Docker, \
+         by --user), or set {variable} to another folder",
+        folder.display()
+    )
 }
 
 /// Stands for a conversion, whichever release makes it. Saved states hold it, so it must not change.
@@ -41,8 +69,7 @@ pub(super) fn origin(repository: &Repository, kind: Quantization) -> Result<[u8;
 
 /// Waits for a lock that ends with the result, or with the process.
 pub(super) fn lock(path: &Path) -> io::Result<File> {
-    fs::create_dir_all(path.parent().expect("inside a cache"))?;
-    let file = File::create(path)?;
+    let file = lock_file(path)?;
     if file.try_lock().is_err() {
         tracing::info!("waiting for the process that holds {}", path.display());
         file.lock()?;
@@ -50,12 +77,21 @@ pub(super) fn lock(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-fn root() -> PathBuf {
+/// Makes the file without locking it, which shows whether the cache can be written.
+pub(super) fn lock_file(path: &Path) -> io::Result<File> {
+    fs::create_dir_all(path.parent().expect("inside a cache"))?;
+    File::create(path)
+}
+
+/// Where conversions may be, best first. `HF_HOME` is often a volume that another user has filled.
+fn roots() -> Vec<PathBuf> {
     let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    set("TOKENLOOM_CACHE").unwrap_or_else(|| {
-        let home = || env::home_dir().unwrap_or_default().join(".cache");
-        set("HF_HOME").or_else(|| set("XDG_CACHE_HOME")).unwrap_or_else(home).join("tokenloom")
-    })
+    if let Some(root) = set("TOKENLOOM_CACHE") {
+        return vec![root];
+    }
+    let home = || env::home_dir().unwrap_or_default().join(".cache");
+    let own = set("XDG_CACHE_HOME").unwrap_or_else(home);
+    set("HF_HOME").into_iter().chain([own]).map(|cache| cache.join("tokenloom")).collect()
 }
 
 /// Changes when the model does. Reading all of a folder's weights would slow every start.

@@ -15,6 +15,9 @@ use tokio::time::timeout;
 
 type Failure = Box<dyn std::error::Error>;
 
+/// In a repository's folder of the cache, and held during a download.
+const LOCK: &str = ".tokenloom.lock";
+
 /// One commit of a repository that the hub has answered for.
 pub(super) struct Hub {
     client: HFRepository<RepoTypeModel>,
@@ -25,22 +28,30 @@ pub(super) struct Hub {
     sha: String,
 }
 
-/// Asks the hub, and makes do with the cache if that is forbidden or fails.
+/// Asks the hub, and makes do with the cache if that is forbidden or fails, or if nothing can be
+/// added to the cache.
 pub(super) fn open(name: &str, revision: &str) -> Result<Repository, Error> {
     let root = hf_hub::resolve_cache_dir().join(format!("models--{}", name.replace('/', "--")));
     let offline = env::var("HF_HUB_OFFLINE")
         .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()));
+    let mut commit = revision.to_owned();
     let cause = if offline {
         "HF_HUB_OFFLINE is set".to_owned()
     } else {
         match list(name, revision, &root) {
-            Ok(repository) => return Ok(repository),
+            Ok(repository) => match cache::lock_file(&root.join(LOCK)) {
+                Ok(_) => return Ok(repository),
+                Err(error) => {
+                    commit = repository.sha.unwrap_or(commit);
+                    cache::unwritable(&root, &error, "HF_HUB_CACHE")
+                }
+            },
             Err(failure) => explain(&failure),
         }
     };
 
     let sha = fs::read_to_string(root.join("refs").join(revision));
-    let sha = sha.as_deref().unwrap_or(revision).trim();
+    let sha = sha.as_deref().unwrap_or(&commit).trim();
     let snapshot = root.join("snapshots").join(sha);
     if !snapshot.is_dir() {
         let cause = format!("it is neither a folder nor in the cache, and {cause}");
@@ -95,7 +106,7 @@ impl Hub {
 
     fn try_download(&self, file: &str) -> Result<(), Failure> {
         // hf-hub gives up after ten seconds on another process that is downloading the file.
-        let _lock = cache::lock(&self.root.join(".tokenloom.lock"))?;
+        let _lock = cache::lock(&self.root.join(LOCK))?;
         let progress = Arc::new(Progress::new(format!("downloading {file}")));
         let request = self.client.download_file().filename(file).revision(&self.sha);
         let patience = seconds("HF_HUB_DOWNLOAD_TIMEOUT", 300);

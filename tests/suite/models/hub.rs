@@ -152,6 +152,44 @@ fn safetensors_are_converted_once_for_each_commit_and_then_need_no_hub() {
     assert_says(log_of(serve().env("HF_HUB_ETAG_TIMEOUT", "1")).unwrap(), "using the cached files");
 }
 
+/// Permissions do not hold for root, but nobody can create a file where a folder is.
+fn make_unwritable(repository: &Path) {
+    let lock = repository.join(".tokenloom.lock");
+    _ = fs::remove_file(&lock);
+    fs::create_dir_all(lock).unwrap();
+}
+
+#[test]
+fn a_cache_that_cannot_be_written_serves_what_it_holds() {
+    let folder = Checkpoint::new().write();
+    let hub = MockHub::serving(folder.path());
+    let (home, serve) = (hub.home.path(), || hub.serve("owner/model"));
+    log_of(&mut serve()).unwrap();
+    make_unwritable(&home.join("hf/hub/models--owner--model"));
+    hub.served.lock().unwrap().commit += 1;
+    let log = log_of(&mut serve()).unwrap();
+    assert!(log.contains("using the cached files") && !log.contains("converting"), "{log}");
+
+    // As TGI leaves it, with only the safetensors.
+    fs::remove_dir_all(home.join("hf/tokenloom")).unwrap();
+    fs::write(home.join("hf/tokenloom"), "").unwrap();
+    let error = log_of(serve().env("XDG_CACHE_HOME", home.join("hf"))).unwrap_err();
+    assert_says(error, "or set TOKENLOOM_CACHE");
+    let fallback = format!("converting into {}", home.join(".cache/tokenloom").display());
+    assert_says(log_of(&mut serve()).unwrap(), &fallback);
+    assert!(!log_of(&mut serve()).unwrap().contains("converting"));
+}
+
+#[test]
+fn a_cache_that_cannot_be_written_and_lacks_the_model_is_named_with_the_remedy() {
+    let folder = gguf_repository();
+    let hub = MockHub::serving(folder.path());
+    make_unwritable(&hub.home.path().join("hf/hub/models--owner--model"));
+    let error = log_of(&mut hub.serve("owner/model")).unwrap_err();
+    assert_says(&error, "models--owner--model cannot be written");
+    assert_says(&error, "or set HF_HUB_CACHE");
+}
+
 #[test]
 fn a_failure_of_the_hub_is_explained() {
     let folder = gguf_repository();
