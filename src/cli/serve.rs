@@ -6,7 +6,7 @@ use crate::engine::{Engine, Loaded};
 use crate::router::{self, Metrics};
 use anyhow::{Result, anyhow, bail};
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 use tokio::net::TcpSocket;
 use tokio::signal::unix::{SignalKind, signal};
@@ -20,7 +20,7 @@ pub async fn run(args: Args) -> Result<()> {
     args.inert.warn();
     let signals = count_signals()?;
     // Bound now, to report a taken port at once; opened last, since probes take that for ready.
-    let address = SocketAddr::new(ip(&args.network.hostname), args.network.port);
+    let address = args.network.address();
     let cannot_listen = |error| anyhow!("cannot listen on {address}: {error}");
     let socket = bind(address).map_err(cannot_listen)?;
     let routes = tokio::select! {
@@ -53,19 +53,6 @@ async fn load(args: &Args) -> Result<axum::Router> {
     let metrics = Metrics::install(loaded.fit)?;
     let routes = router::routes(Engine::start(loaded).await?, metrics, args.router());
     Ok(telemetry::trace(routes))
-}
-
-/// Shells and containers set `HOSTNAME` to the machine's name, which must not open the server up.
-fn ip(hostname: &str) -> IpAddr {
-    hostname.trim_matches(['[', ']']).parse().unwrap_or_else(|_| {
-        if hostname != "localhost" {
-            tracing::warn!(
-                "The host name `{hostname}` is not an IP address, so only this machine is served; \
-                 pass --hostname 0.0.0.0 to serve others"
-            );
-        }
-        Ipv4Addr::LOCALHOST.into()
-    })
 }
 
 fn bind(address: SocketAddr) -> io::Result<TcpSocket> {

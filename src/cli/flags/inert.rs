@@ -1,8 +1,8 @@
 //! TGI's flags that have no meaning here. They are accepted, so that a deployment starts as it is,
 //! and each says why it does nothing.
 
+use super::is_set;
 use clap::{Arg, ArgMatches, Command, Error};
-use std::env;
 
 const INERT: &[(&[&str], &str)] = &[
     (
@@ -57,9 +57,9 @@ impl clap::FromArgMatches for Inert {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Inert, Error> {
         let warning = |(name, why): (&str, &str)| {
             let variable = name.to_uppercase().replace('-', "_");
-            let is_set = !FOREIGN.contains(&variable.as_str()) && env::var_os(&variable).is_some();
+            let is_given = !FOREIGN.contains(&variable.as_str()) && is_set(&variable);
             let flag = matches.contains_id(name).then(|| format!("--{name}"));
-            Some(format!("{} has no effect: {why}", flag.or(is_set.then_some(variable))?))
+            Some(format!("{} has no effect: {why}", flag.or(is_given.then_some(variable))?))
         };
         Ok(Inert(flags().filter_map(warning).collect()))
     }

@@ -18,6 +18,7 @@ use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, TypedValuePar
 use images::ImageArgs;
 use inert::Inert;
 use llama::LlamaArgs;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -150,9 +151,12 @@ struct BatchArgs {
 
 #[derive(Debug, clap::Args)]
 pub struct NetworkArgs {
-    /// The IP address to listen on; 0.0.0.0 is all of them
-    #[arg(long, env, default_value = "127.0.0.1")]
-    pub hostname: String,
+    /// The IP address to listen on; 0.0.0.0 is all of them [default: --default-hostname]
+    #[arg(long, env)]
+    hostname: Option<String>,
+    /// The address when --hostname is absent or a name, as containers make it
+    #[arg(long, env, value_name = "IP", default_value = "127.0.0.1")]
+    default_hostname: IpAddr,
     /// The port to listen on; 0 is any free one
     #[arg(long, short, env = either(&["AIP_HTTP_PORT", "PORT"]), default_value_t = 3000)]
     pub port: u16,
@@ -180,7 +184,33 @@ pub struct NetworkArgs {
 
 /// The first of a flag's variables that is set. Platforms and older releases have their own names.
 fn either(names: &[&'static str]) -> &'static str {
-    names.iter().find(|name| env::var_os(name).is_some()).unwrap_or(&names[names.len() - 1])
+    names.iter().find(|name| is_set(name)).unwrap_or(&names[names.len() - 1])
+}
+
+/// By the operator: Kubernetes sets `NAME_PORT=tcp://...` for each Service in the namespace.
+fn is_set(variable: &str) -> bool {
+    env::var_os(variable).is_some_and(|value| !value.as_encoded_bytes().starts_with(b"tcp://"))
+}
+
+impl NetworkArgs {
+    /// Shells and containers set `HOSTNAME` to the machine's name, which must neither open the
+    /// server up nor close it.
+    pub fn address(&self) -> SocketAddr {
+        let ip = match self.hostname.as_deref() {
+            None => self.default_hostname,
+            Some("localhost") => Ipv4Addr::LOCALHOST.into(),
+            Some(hostname) => hostname.trim_matches(['[', ']']).parse().unwrap_or_else(|_| {
+                if self.default_hostname.is_loopback() {
+                    tracing::warn!(
+                        "The host name `{hostname}` is not an IP address, so only this machine is \
+                         served; pass --hostname 0.0.0.0 to serve others"
+                    );
+                }
+                self.default_hostname
+            }),
+        };
+        SocketAddr::new(ip, self.port)
+    }
 }
 
 impl LoadArgs {

@@ -54,6 +54,17 @@ fn context_options_reach_llama_cpp_under_both_kernels() {
 }
 
 #[test]
+fn what_a_container_runtime_sets_is_not_taken_for_a_wish() {
+    for (hostname, ip) in [("pod-7", "127.0.0.2"), ("127.0.0.3", "127.0.0.3")] {
+        let link = "tcp://127.0.0.1:9";
+        let runtime = [("HOSTNAME", hostname), ("AIP_HTTP_PORT", link), ("PROMETHEUS_PORT", link)];
+        let server = start("--default-hostname 127.0.0.2", &runtime);
+        assert!(server.address.starts_with(ip), "{}", server.address);
+        assert!(!server.log().contains("PROMETHEUS_PORT"));
+    }
+}
+
+#[test]
 fn each_of_yarns_parameters_has_its_own_effect() {
     let flags = [
         "",
