@@ -5,6 +5,7 @@ PORT ?= 3000
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 VENV := target/venv
+KUBERNETES ?= target/kubernetes
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
@@ -18,7 +19,7 @@ define apt-install
 		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $$missing; }
 endef
 
-.PHONY: run build test lint tools
+.PHONY: run build install test test-chart lint tools
 
 run: build
 	target/release/tokenloom --model-id $(MODEL_ID) --port $(PORT)
@@ -26,11 +27,18 @@ run: build
 build: tools
 	cargo build --release --locked
 
+install: tools
+	cargo install --locked --path .
+
 test: lint
+	$(call apt-install,qemu-user)
 	cargo test --release --locked
 	cargo run --release --locked --example stream -- $(TEST_MODEL) | grep Paris
 	cargo run --release --locked --example steps -- $(TEST_MODEL) | grep 'instead:'
 	$(VENV)/bin/pytest
+
+test-chart: $(KUBERNETES)
+	PATH="$(abspath $<)/bin:$$PATH" tests/chart.sh
 
 lint: tools $(VENV)/installed
 	{ cargo fmt --version && cargo clippy --version; } >/dev/null || rustup component add rustfmt clippy
@@ -53,3 +61,7 @@ $(VENV)/installed: tests/clients/requirements.txt | tools
 	@# It asks for an old huggingface_hub, and works with the new one.
 	$(VENV)/bin/pip install --quiet --no-deps text-generation==0.7.0
 	touch $@
+
+$(KUBERNETES):
+	micromamba create --yes --prefix $(abspath $@) --channel conda-forge \
+		etcd kubernetes-client kubernetes-helm kubernetes-server

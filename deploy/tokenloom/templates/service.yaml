@@ -1,0 +1,13 @@
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "tokenloom.metadata" . | nindent 2 }}
+  annotations: {{ toJson .Values.service.annotations }}
+spec:
+  type: {{ .Values.service.type }}
+  selector:
+    {{- include "tokenloom.selector" . | nindent 4 }}
+  ports:
+    - name: http
+      port: {{ .Values.service.port }}
+      targetPort: http
