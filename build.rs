@@ -37,9 +37,9 @@ fn main() {
         // Only what the sys crate lacks or leaves opaque; all other names resolve to its types.
         .allowlist_recursively(false)
         .allowlist_type("ggml_backend(_buffer|_buffer_type|_device|_reg)?(_i)?")
-        .allowlist_type("ggml_backend_graph_optimize_params|ggml_custom_op_params")
+        .allowlist_type("ggml_backend_graph_optimize_params|ggml_(compute|custom_op)_params")
         .allowlist_type("ggml_cgraph|ggml_cgraph_eval_order|ggml_hash_set|ggml_bitset_t")
-        .allowlist_function("ggml_backend_buffer_init")
+        .allowlist_function("ggml_backend_buffer_init|ggml_compute_forward_.*")
         .allowlist_var("GGML_BACKEND_API_VERSION|GGML_N_TASKS_MAX|GGML_ROPE_TYPE_.*")
         .prepend_enum_name(false)
         .generate()

@@ -3,6 +3,7 @@
 
 use super::ffi::*;
 use super::program::{Program, gather_products};
+use super::stage::Work;
 use super::tensor::Tensor;
 use super::{Device, name};
 use std::cell::RefCell;
@@ -12,8 +13,7 @@ use std::{mem, ptr};
 static GUID: ggml_guid = *b"tokenloom kernel";
 
 thread_local! {
-    /// One for all the contexts that a thread computes in. An idle pool spins for a while, so a
-    /// model and its draft model would otherwise fight for the cores.
+    /// One for all the contexts that a thread computes in.
     static POOL: RefCell<Pool> = const { RefCell::new(Pool { raw: ptr::null_mut(), size: 0 }) };
 }
 
@@ -25,8 +25,13 @@ struct Pool {
 impl Pool {
     fn at_least(&mut self, size: c_int) -> ggml_threadpool_t {
         if size > self.size {
+            // Between graphs its threads sleep: polling would burn a container's quota, and keep
+            // the cores from streaming the replies. A late thread holds up no stage.
             // SAFETY: the parameters outlive the call.
-            let raw = unsafe { ggml_threadpool_new(&mut ggml_threadpool_params_default(size)) };
+            let raw = unsafe {
+                let defaults = ggml_threadpool_params_default(size);
+                ggml_threadpool_new(&mut ggml_threadpool_params { poll: 0, ..defaults })
+            };
             *self = Pool { raw, size };
         }
         self.raw
@@ -45,8 +50,7 @@ struct Backend {
     base: ggml_backend,
     threads: c_int,
     program: Program,
-    /// Scratch memory for stock nodes.
-    work: Vec<u128>,
+    work: Work,
 }
 
 pub unsafe extern "C" fn init(device: ggml_backend_dev_t, _: *const c_char) -> ggml_backend_t {
@@ -64,7 +68,7 @@ pub unsafe extern "C" fn init(device: ggml_backend_dev_t, _: *const c_char) -> g
     // SAFETY: ggml passes our device.
     let device = unsafe { Device::of(device) };
     let (threads, program) = (device.threads as c_int, Program::new(device.isa));
-    Box::into_raw(Box::new(Backend { base, threads, program, work: Vec::new() })).cast()
+    Box::into_raw(Box::new(Backend { base, threads, program, work: Work::default() })).cast()
 }
 
 unsafe extern "C" fn free(backend: ggml_backend_t) {
@@ -108,8 +112,7 @@ unsafe extern "C" fn compute(backend: ggml_backend_t, graph: *mut ggml_cgraph) -
         let ours = (&raw mut ours).cast();
         let pool = POOL.with_borrow_mut(|pool| pool.at_least(this.threads));
         let mut plan = ggml_graph_plan(ours, this.threads, pool);
-        this.work.resize(plan.work_size.div_ceil(size_of::<u128>()).max(this.work.len()), 0);
-        plan.work_data = this.work.as_mut_ptr().cast();
+        plan.work_data = this.work.at_least(plan.work_size);
         ggml_graph_compute(ours, &mut plan)
     }
 }

@@ -3,14 +3,18 @@
 use super::cells::Pools;
 use super::ffi::*;
 use super::matrix::Matrix;
+use super::parallel::for_each_chunk;
 use super::tensor::Tensor;
 use super::{Device, NAME, name};
 use crate::kernels::Line;
 use memmap2::MmapMut;
 use std::ffi::{CStr, c_char, c_void};
+use std::hint::black_box;
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{ptr, slice};
+
+const SMALLEST_PAGE: usize = 4096;
 
 pub const PLAIN: ggml_backend_buffer_type_i = ggml_backend_buffer_type_i {
     get_name: Some(name),
@@ -84,17 +88,21 @@ unsafe extern "C" fn allocate(
     buffer_type: ggml_backend_buffer_type_t,
     size: usize,
 ) -> ggml_backend_buffer_t {
-    let Ok(bytes) = MmapMut::map_anon(size) else { return ptr::null_mut() };
+    let Ok(mut bytes) = MmapMut::map_anon(size) else { return ptr::null_mut() };
     // Only a hint. The cells of a sequence lie far apart, and would each cost a walk of the tables.
     #[cfg(target_os = "linux")]
     let _ = bytes.advise(memmap2::Advice::HugePage);
     // SAFETY: ggml passes our buffer type.
     let device = unsafe { Device::of(ggml_backend_buft_get_device(buffer_type)) };
-    if device.locks
-        && buffer_type == device.extra_types[0]
-        && let Err(error) = bytes.lock()
-    {
-        tracing::warn!("failed to mlock {} MiB of weights: {error}; see `ulimit -l`", size >> 20);
+    if buffer_type == device.extra_types[0] {
+        // The system clears each page as it is first touched, which is most of the time to load.
+        for_each_chunk(&mut bytes, SMALLEST_PAGE, |_, page| page[0] = black_box(0));
+        if device.locks
+            && let Err(error) = bytes.lock()
+        {
+            let mebibytes = size >> 20;
+            tracing::warn!("failed to mlock {mebibytes} MiB of weights: {error}; see `ulimit -l`");
+        }
     }
     let iface = ggml_backend_buffer_i {
         free_buffer: Some(free),
@@ -173,7 +181,8 @@ unsafe extern "C" fn set_tensor(
         };
         assert_eq!(size, matrix.tensor.extent().len(), "a packed matrix is written whole");
         let panels = slice::from_raw_parts_mut((*tensor).data.cast(), matrix.lines());
-        matrix.pack(slice::from_raw_parts(data.cast(), size), panels);
+        let source = slice::from_raw_parts(data.cast(), size);
+        for_each_chunk(panels, matrix.panel_lines(), matrix.packer(source));
     }
 }
 

@@ -6,10 +6,14 @@
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
 use std::{hint, thread};
 
 /// Polls before a waiting thread starts to offer its core to others.
 const PATIENCE: usize = 400;
+/// Polls before it naps. Only an idle core takes over a thread that was put aside in mid-task.
+const ENDURANCE: usize = 1400;
+const NAP: Duration = Duration::from_micros(20);
 const MOST_AT_ONCE: usize = 8;
 
 /// On cache lines of its own.
@@ -47,7 +51,11 @@ impl Crew {
                 return;
             }
             meanwhile();
-            if polls < PATIENCE { hint::spin_loop() } else { thread::yield_now() }
+            match polls {
+                ..PATIENCE => hint::spin_loop(),
+                PATIENCE..ENDURANCE => thread::yield_now(),
+                _ => thread::sleep(NAP),
+            }
         }
     }
 

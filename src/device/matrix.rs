@@ -10,11 +10,13 @@ use std::slice;
 /// With so many tokens it pays to pack a matrix anew for each product.
 const TOKENS_FOR_LOOSE: usize = 64;
 
+/// One matrix, or one for each expert.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {
     pub format: Format,
     pub rows: usize,
     pub columns: usize,
+    experts: usize,
     pub tensor: Tensor<'a>,
     isa: Isa,
 }
@@ -31,11 +33,12 @@ impl<'a> Matrix<'a> {
             GGML_TYPE_F16 => Format::F16,
             _ => return None,
         };
-        let [columns, rows, 1, 1] = tensor.shape() else { return None };
+        let [columns, rows, experts, 1] = tensor.shape() else { return None };
         let whole = columns.is_multiple_of(format.encoding().span());
-        whole.then_some(Matrix { format: format.fastest(isa), rows, columns, tensor, isa })
+        whole.then_some(Matrix { format: format.fastest(isa), rows, columns, experts, tensor, isa })
     }
 
+    /// Of one expert.
     pub fn panels(&self) -> usize {
         self.rows.div_ceil(PANEL_ROWS)
     }
@@ -45,12 +48,17 @@ impl<'a> Matrix<'a> {
     }
 
     pub fn lines(&self) -> usize {
-        self.panels() * self.panel_lines()
+        self.experts * self.panels() * self.panel_lines()
     }
 
-    /// Fills `panels` from the rows that begin `source`.
-    pub fn pack(&self, source: &[u8], panels: &mut [Line]) {
-        self.format.pack(self.isa, self.columns, source, panels);
+    /// What fills each panel, given its index, from the whole tensor as GGUF has it.
+    pub fn packer(&self, source: &[u8]) -> impl Fn(usize, &mut [Line]) + Sync {
+        let (Matrix { format, columns, isa, .. }, panels) = (*self, self.panels());
+        let [_, row_bytes, expert_bytes, _] = self.tensor.nb;
+        move |index, panel| {
+            let rows = &source[index / panels * expert_bytes..][..expert_bytes];
+            format.pack(isa, columns, &rows[index % panels * PANEL_ROWS * row_bytes..], panel);
+        }
     }
 
     /// # Safety
@@ -77,7 +85,7 @@ impl Device {
         (base.buffer()?.buft == self.extra_types[0]).then(|| Matrix::new(base, self.isa))?
     }
 
-    /// The matrix and the input of a node that is a plain product with a whole packed matrix.
+    /// The matrix and the input of a node that is a product with a whole packed matrix.
     pub(super) fn product<'a>(&self, node: Tensor<'a>) -> Option<(Matrix<'a>, Rows)> {
         let (weights, input) = operands(node)?;
         Some((self.matrix(weights)?, input))
@@ -88,6 +96,7 @@ impl Device {
         let (weights, indices) = (node.source(0)?, node.source(1)?);
         let plain = node.op == GGML_OP_GET_ROWS
             && weights == weights.base()
+            && weights.ne[2] == 1
             && indices.nb[0] == size_of::<i32>();
         Some((self.matrix(weights).filter(|_| plain)?, indices))
     }
@@ -95,7 +104,8 @@ impl Device {
     /// A product with weights that were loaded as they are, as an image encoder's always are.
     pub(super) fn loose_product<'a>(&self, node: Tensor<'a>) -> Option<(Matrix<'a>, Rows)> {
         let (weights, input) = operands(node)?;
-        let pays = weights.is_leaf()
+        let pays = node.op == GGML_OP_MUL_MAT
+            && weights.is_leaf()
             && weights.buffer()?.buft == self.plain_type()
             && input.count() >= TOKENS_FOR_LOOSE;
         Some((Matrix::new(weights, self.isa).filter(|_| pays)?, input))
@@ -104,6 +114,11 @@ impl Device {
 
 fn operands(node: Tensor) -> Option<(Tensor, Rows)> {
     let (weights, input) = (node.source(0)?, node.source(1)?);
-    let plain = node.op == GGML_OP_MUL_MAT && node.op_params[1] == GGML_HINT_NONE as i32;
-    Some((weights, Rows::new(input, 1)?)).filter(|_| plain && weights == weights.base())
+    let plain = match node.op {
+        GGML_OP_MUL_MAT => weights.ne[2] == 1 && node.op_params[1] == GGML_HINT_NONE as i32,
+        // A token has one input for all its experts, or one for each.
+        GGML_OP_MUL_MAT_ID => [1, node.ne[1]].contains(&input.ne[1]),
+        _ => false,
+    };
+    Some((weights, Rows::of_any_width(input)?)).filter(|_| plain && weights == weights.base())
 }

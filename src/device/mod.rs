@@ -9,16 +9,18 @@ mod backend;
 mod buffer;
 mod cells;
 mod crew;
+mod fallbacks;
 mod ffi;
 mod matrix;
+mod parallel;
 mod program;
 mod stage;
 mod tensor;
 
 use crate::kernels::Isa;
+use fallbacks::Fallbacks;
 use ffi::*;
 use std::ffi::{CStr, c_char, c_void};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{mem, ptr};
 use tensor::Tensor;
 
@@ -39,8 +41,7 @@ pub struct Device {
     threads: usize,
     /// Whether packed weights are kept from being swapped out. llama.cpp locks only the others.
     locks: bool,
-    /// Whether a graph has had a node whose result depends on the other rows of its batch.
-    varies_with_batch: AtomicBool,
+    fallbacks: Fallbacks,
 }
 
 /// Owns a [`Device`], which ggml's pointers keep from moving.
@@ -88,7 +89,7 @@ impl DeviceBox {
                 isa,
                 threads: 1,
                 locks: false,
-                varies_with_batch: AtomicBool::new(false),
+                fallbacks: Fallbacks::default(),
             });
         }
         DeviceBox(this)
@@ -108,10 +109,9 @@ impl DeviceBox {
     }
 
     /// Whether, in the graphs so far, stock kernels have had a product or attention to compute.
-    /// They choose their order of sums by the size of the batch.
     pub fn varies_with_batch(&self) -> bool {
         // SAFETY: the device lives as long as `self`.
-        unsafe { &*self.0 }.varies_with_batch.load(Relaxed)
+        unsafe { &*self.0 }.fallbacks.vary_with_batch()
     }
 
     /// For `llama_model_params.tensor_buft_overrides`.

@@ -2,7 +2,6 @@
 
 use super::ffi::*;
 use crate::kernels::LANES;
-use crate::kernels::rowwise::Row;
 use std::ops::{Deref, Range};
 use std::{ptr, slice};
 
@@ -129,7 +128,7 @@ pub fn meet(a: Range<usize>, b: Range<usize>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
-/// A tensor of floats, seen as rows of whole vectors. As a rule, a row is a token.
+/// A tensor of floats, seen as rows. As a rule, a row is a token.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Rows {
     data: *mut u8,
@@ -140,14 +139,19 @@ pub struct Rows {
 }
 
 impl Rows {
-    /// A row is the first `dimensions` (1 or 2), which must be dense.
+    /// A row is the first `dimensions` (1 or 2), which must be dense, and whole vectors.
     pub fn new(tensor: Tensor, dimensions: usize) -> Option<Rows> {
-        Rows::in_order(tensor, dimensions, [0, 1, 2, 3])
+        Rows::in_order(tensor, dimensions, [0, 1, 2, 3]).filter(Rows::is_whole)
+    }
+
+    /// A row is the first dimension, which must be dense.
+    pub fn of_any_width(tensor: Tensor) -> Option<Rows> {
+        Rows::in_order(tensor, 1, [0, 1, 2, 3])
     }
 
     /// For a tensor that has been permuted for attention: a row is all the heads of a token.
     pub fn of_heads(tensor: Tensor) -> Option<Rows> {
-        Rows::in_order(tensor, 2, [0, 2, 1, 3])
+        Rows::in_order(tensor, 2, [0, 2, 1, 3]).filter(Rows::is_whole)
     }
 
     fn in_order(tensor: Tensor, dimensions: usize, order: [usize; 4]) -> Option<Rows> {
@@ -164,8 +168,12 @@ impl Rows {
         }) {
             (counts, strides) = ([counts.iter().product(), 1, 1], [strides[0], 0, 0]);
         }
-        let usable = tensor.type_ == GGML_TYPE_F32 && s0 == size_of::<f32>() && width % LANES == 0;
+        let usable = tensor.type_ == GGML_TYPE_F32 && s0 == size_of::<f32>();
         usable.then_some(Rows { data: tensor.data.cast(), width, counts, strides })
+    }
+
+    fn is_whole(&self) -> bool {
+        self.width.is_multiple_of(LANES)
     }
 
     /// `count` times the first row.
@@ -189,7 +197,17 @@ impl Rows {
 
     /// Whether a row of one can overlap a row of the other that has another index.
     pub fn crosses(&self, other: &Rows) -> bool {
-        self.count() > 1 && self.overlaps(other) && self != other
+        self.count() > 1 && self.overlaps(other) && self != other && !self.keeps_step(other)
+    }
+
+    /// Whether both are evenly spaced, and each two rows with one index lie within one such space.
+    fn keeps_step(&self, other: &Rows) -> bool {
+        let [ours, theirs] = [self, other].map(|rows| rows.data.addr());
+        let end =
+            (ours + self.width * size_of::<f32>()).max(theirs + other.width * size_of::<f32>());
+        (self.counts, self.strides) == (other.counts, other.strides)
+            && self.counts[0] == self.count()
+            && end - ours.min(theirs) <= self.strides[0]
     }
 
     pub fn start(&self, index: usize) -> *mut f32 {
@@ -203,15 +221,15 @@ impl Rows {
 
     /// # Safety
     /// The row exists, and nothing writes to it while the result lives.
-    pub unsafe fn get<'a>(&self, index: usize) -> &'a Row {
-        // SAFETY: the caller's promise; `new` has checked the type and the width.
-        unsafe { slice::from_raw_parts(self.start(index).cast(), self.width / LANES) }
+    pub unsafe fn get<'a>(&self, index: usize) -> &'a [f32] {
+        // SAFETY: the caller's promise; `in_order` has checked the type.
+        unsafe { slice::from_raw_parts(self.start(index), self.width) }
     }
 
     /// # Safety
     /// The row exists, and nothing else uses it while the result lives.
-    pub unsafe fn get_mut<'a>(&self, index: usize) -> &'a mut Row {
-        // SAFETY: the caller's promise; `new` has checked the type and the width.
-        unsafe { slice::from_raw_parts_mut(self.start(index).cast(), self.width / LANES) }
+    pub unsafe fn get_mut<'a>(&self, index: usize) -> &'a mut [f32] {
+        // SAFETY: as above.
+        unsafe { slice::from_raw_parts_mut(self.start(index), self.width) }
     }
 }

@@ -45,6 +45,17 @@ pub fn activate(isa: Isa, activation: Activation, row: &mut Row) {
     })
 }
 
+/// Cuts `row` into equal parts, and multiplies each by one of `factors`.
+pub fn scale(isa: Isa, row: &mut Row, factors: &[f32]) {
+    vectorize!(isa, |s| for (part, &factor) in
+        row.chunks_mut(row.len() / factors.len()).zip(factors)
+    {
+        for vector in part {
+            s.store(s.mul(s.load(vector), s.splat(factor)), vector);
+        }
+    })
+}
+
 /// Combines `row` with `other`, which repeats if it is shorter.
 pub fn combine(isa: Isa, how: Binary, row: &mut Row, other: &Row) {
     vectorize!(isa, |s| for part in row.chunks_mut(other.len()) {

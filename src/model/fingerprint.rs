@@ -3,8 +3,7 @@
 //! Saved states hold the result, so its definition in `docs/state.md` can never change.
 
 use super::error::{At, Error};
-use super::file::parts;
-use crate::llama::gguf::Header;
+use super::file::read_parts;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
@@ -25,13 +24,9 @@ pub struct Fingerprint {
 impl Fingerprint {
     /// Reads a GGUF file, or all parts of a split one.
     pub fn of(gguf: &Path) -> Result<Fingerprint, Error> {
-        let paths = match Header::read(gguf).at(gguf)?.parts() {
-            1 => vec![gguf.to_owned()],
-            _ => parts(&gguf.to_string_lossy()).into_iter().map(Into::into).collect(),
-        };
         let (mut tensors, mut headers) = (BTreeMap::new(), blake3::Hasher::new());
-        for path in &paths {
-            let (header, file) = (Header::read(path).at(path)?, File::open(path).at(path)?);
+        for (path, header) in &read_parts(gguf)? {
+            let file = File::open(path).at(path)?;
             headers.update_reader((&file).take(header.data_offset())).at(path)?;
             for (name, place) in header.places() {
                 let digest = sample(&file, place.start, place.end - place.start).at(path)?;

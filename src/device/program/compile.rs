@@ -1,25 +1,29 @@
-//! From a graph's nodes to stages of our kernels, with stock nodes between them where need be.
+//! From a graph's nodes to stages of our kernels, and the nodes that need ggml's threads.
 
 use super::attentions::{Role, Roles};
 use super::rotation::Rotation;
 use crate::device::Device;
 use crate::device::ffi::*;
 use crate::device::stage::{
-    AttentionStage, InputLayout, Packing, ProductStage, RowStage, SharedPlan, Stage, Step,
-    activation,
+    AttentionStage, Choices, InputLayout, Packing, ProductStage, RowStage, SharedPlan, Stage, Step,
+    StockStage, activation,
 };
 use crate::device::tensor::Tensor;
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 
 /// How many nodes ahead another product with the same input is looked for.
 const REACH: usize = 24;
+/// So many tasks for each thread leave little of a stage's end idle.
+const TASKS_PER_THREAD: usize = 3;
 
-/// Moves products with one input next to each other, so that they become one stage. This must
+/// Moves products with one encoded input next to each other, so that they become one stage. This must
 /// happen before ggml lays out the graph's memory.
 pub fn gather_products(device: &Device, nodes: &mut [Tensor]) {
     for first in 0..nodes.len() {
-        let input = |node: Tensor<'_>| device.product(node).and(Some(node.src[1]));
+        let input = |node: Tensor<'_>| {
+            let (matrix, _) = device.product(node)?;
+            Some((node.src[1], node.src[2], matrix.format.encoding()))
+        };
         let Some(shared) = input(nodes[first]) else { continue };
         let memory = nodes[first].source(1).map(Tensor::base);
         let later = nodes[first + 1..].iter().take(REACH);
@@ -32,6 +36,7 @@ pub fn gather_products(device: &Device, nodes: &mut [Tensor]) {
 
 /// A part of a graph, in running order.
 pub enum Part<'a> {
+    /// A node whose threads must all meet.
     Stock(Tensor<'a>),
     /// Some stages, and the first node that they stand for.
     Ours(Range<usize>, Tensor<'a>),
@@ -44,9 +49,12 @@ pub struct Compiled<'a> {
     pub plans: Vec<SharedPlan<'a>>,
     /// Each row's position, if the graph has a rotary embedding.
     pub positions: Option<Tensor<'a>>,
-    pub rotations: Vec<Rotation<'a>>,
+    rotations: Vec<Rotation<'a>>,
     /// The room that the products need for their inputs.
     pub input_lines: usize,
+    pub threads: usize,
+    /// What the last routing stage has sorted by.
+    routed: Option<Choices<'a>>,
 }
 
 impl<'a> Compiled<'a> {
@@ -56,27 +64,26 @@ impl<'a> Compiled<'a> {
         nodes: &[Tensor<'a>],
         roles: &Roles<'a>,
         used_once: impl Fn(Tensor) -> bool,
+        threads: usize,
     ) -> Self {
-        let mut compiled = Compiled::default();
+        let (mut compiled, mut left) = (Compiled { threads, ..Compiled::default() }, Vec::new());
         let rotary = nodes.iter().find(|node| node.op == GGML_OP_ROPE);
         compiled.positions = rotary.and_then(|node| node.source(1)).filter(|p| p.is_leaf());
         for &node in nodes.iter().filter(|node| node.computes()) {
             let taken = match node.op {
                 _ if let Some(&role) = roles.get(&node.raw()) => compiled.attention(role, node),
-                GGML_OP_MUL_MAT => compiled.product(device, node, &used_once),
+                GGML_OP_MUL_MAT | GGML_OP_MUL_MAT_ID => compiled.product(device, node, &used_once),
                 GGML_OP_GET_ROWS => compiled.lookup(device, node),
                 GGML_OP_ROPE => compiled.rotation(node),
                 GGML_OP_GLU if compiled.fuse_gate(node, &used_once) => Some(()),
                 _ => Step::for_node(node).map(|step| compiled.step(step, node)),
             };
             if taken.is_none() {
-                if matches!(node.op, GGML_OP_MUL_MAT | GGML_OP_MUL_MAT_ID | GGML_OP_FLASH_ATTN_EXT)
-                {
-                    device.varies_with_batch.store(true, Relaxed);
-                }
-                compiled.parts.push(Part::Stock(node));
+                compiled.stock(node);
+                left.push(node);
             }
         }
+        device.fallbacks.note(&left);
         compiled
     }
 
@@ -89,16 +96,25 @@ impl<'a> Compiled<'a> {
         let (input, packed) = (node.source(1)?, device.product(node));
         let ((matrix, rows), is_loose) =
             (packed.or_else(|| device.loose_product(node))?, packed.is_none());
+        let tasks = TASKS_PER_THREAD * self.threads;
+        let layout = match Choices::of(node) {
+            Some(choices) => {
+                if self.routed.replace(choices) != Some(choices) {
+                    self.stage(Stage::Routing(choices), node);
+                }
+                InputLayout::routed(matrix, choices)
+            }
+            None => InputLayout::even(matrix, rows.count(), tasks),
+        };
         if let Some(Stage::Product(stage)) = self.open_stage()
             && !is_loose
-            && stage.admits(input, matrix)
+            && stage.admits(input, layout)
         {
             stage.push(matrix, node);
             return Some(());
         }
-        let layout = InputLayout::of(rows, matrix.format.encoding());
         let fed = match self.open_stage() {
-            Some(Stage::Product(stage)) if used_once(input) => stage.feed(input, layout),
+            Some(Stage::Product(stage)) if used_once(input) => stage.feed(input, layout, tasks),
             _ => None,
         };
         if fed.is_none() {
@@ -144,11 +160,23 @@ impl<'a> Compiled<'a> {
 
     fn rotation(&mut self, node: Tensor<'a>) -> Option<()> {
         if !self.rotations.iter().any(|rotation| rotation.serves(node)) {
-            self.rotations.push(Rotation::new(node)?);
+            // SAFETY: the stages live no longer than the rotations.
+            let basis = unsafe { self.rotations.push_mut(Rotation::new(node)?).node() };
+            self.stock(basis);
         }
         let rotation = self.rotations.iter().find(|rotation| rotation.serves(node))?;
         self.step(Step::rotate(node, rotation.pairing, rotation.turned()?)?, node);
         Some(())
+    }
+
+    fn stock(&mut self, node: Tensor<'a>) {
+        let Some(next) = StockStage::new(node, self.threads) else {
+            return self.parts.push(Part::Stock(node));
+        };
+        match self.open_stage() {
+            Some(Stage::Stock(stage)) if stage.admits(&next) => stage.append(next),
+            _ => self.stage(Stage::Stock(next), node),
+        }
     }
 
     fn step(&mut self, step: Step<'a>, node: Tensor<'a>) {
@@ -167,7 +195,7 @@ impl<'a> Compiled<'a> {
         }
     }
 
-    /// The last stage, unless a stock node has come since.
+    /// The last stage, unless a [`Part::Stock`] has come since.
     fn open_stage(&mut self) -> Option<&mut Stage<'a>> {
         self.stages.last_mut().filter(|_| matches!(self.parts.last(), Some(Part::Ours(..))))
     }

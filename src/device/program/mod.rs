@@ -1,6 +1,7 @@
 //! A compiled graph, as nodes that ggml's CPU backend can run.
 //!
-//! Each stretch of our stages becomes one custom node. llama.cpp's own nodes are never changed.
+//! Each stretch of stages becomes one custom node, and as a rule that is the whole graph.
+//! llama.cpp's own nodes are never changed.
 
 mod attentions;
 mod compile;
@@ -13,12 +14,12 @@ use super::Device;
 use super::cells::MixedUse;
 use super::crew::Crew;
 use super::ffi::*;
-use super::stage::{Scratch, Shared, Stage};
+use super::stage::{Routing, Scratch, Shared, Stage};
 use super::tensor::Tensor;
 use crate::kernels::{Isa, Line};
 use compile::{Compiled, Part};
 use memo::Memo;
-use std::cell::RefCell;
+use std::cell::{RefCell, UnsafeCell};
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::ptr;
@@ -41,6 +42,7 @@ pub struct Program {
     crew: Crew,
     input: Vec<Line>,
     input_start: *mut Line,
+    routing: UnsafeCell<Routing>,
     /// Unlike all else here, it lasts from graph to graph.
     memo: Memo,
     /// The input that `compiled` keeps cells of in the memo, and whether it only reads them.
@@ -59,6 +61,7 @@ impl Program {
             crew: Crew::default(),
             input: Vec::new(),
             input_start: ptr::null_mut(),
+            routing: UnsafeCell::default(),
             memo: Memo::default(),
             memo_source: None,
         }
@@ -76,12 +79,12 @@ impl Program {
     ) -> Result<&mut [*mut ggml_tensor], MixedUse> {
         // llama.cpp reuses a graph while the shapes stay the same. A part of a graph has no uid.
         let is_current = graph.uid != 0
-            && graph.uid == self.uid
+            && (graph.uid, threads) == (self.uid, self.compiled.threads)
             // SAFETY: the caller's promise, and the input is this graph's.
             && self.memo_source.is_none_or(|(input, known)| known && unsafe { self.memo.follow(input) });
         if !is_current {
             // SAFETY: ggml gives a graph a new uid whenever it changes.
-            unsafe { self.compile(device, graph) }?;
+            unsafe { self.compile(device, graph, threads) }?;
         }
         let Compiled { stages, plans, positions, .. } = &mut self.compiled;
         for plan in plans.iter_mut() {
@@ -99,7 +102,12 @@ impl Program {
 
     /// # Safety
     /// The graph stays as it is for as long as it keeps its uid, and its inputs are filled.
-    unsafe fn compile(&mut self, device: &Device, graph: &ggml_cgraph) -> Result<(), MixedUse> {
+    unsafe fn compile(
+        &mut self,
+        device: &Device,
+        graph: &ggml_cgraph,
+        threads: usize,
+    ) -> Result<(), MixedUse> {
         // SAFETY: the caller's promise.
         let nodes = unsafe { Tensor::nodes(graph) };
         // SAFETY: as above.
@@ -108,7 +116,7 @@ impl Program {
         // SAFETY: as above.
         self.memo_source =
             unsafe { attentions::recall(nodes, &mut roles, &mut self.memo, used_once) };
-        self.compiled = Compiled::new(device, nodes, &roles, used_once);
+        self.compiled = Compiled::new(device, nodes, &roles, used_once, threads);
         self.uid = graph.uid;
         self.input.resize(self.compiled.input_lines.max(self.input.len()), Line::default());
         self.input_start = self.input.as_mut_ptr();
@@ -116,8 +124,8 @@ impl Program {
         let userdata = ptr::from_mut(self).cast();
         let parameters =
             || ggml_custom_op_params { fun: Some(run), n_tasks: GGML_N_TASKS_MAX, userdata };
-        let Compiled { parts, rotations, .. } = &self.compiled;
-        self.nodes = rotations.iter().map(|rotation| rotation.node().raw()).collect();
+        let parts = &self.compiled.parts;
+        self.nodes.clear();
         // With room for all, so that none moves once `nodes` points to it.
         self.custom_nodes = Vec::with_capacity(parts.len());
         for (index, part) in parts.iter().enumerate() {
@@ -139,7 +147,12 @@ impl Program {
     /// # Safety
     /// All the parts before these `stages` are done, and every thread has its own number.
     unsafe fn run(&self, stages: Range<usize>, thread: usize, scratch: &mut Scratch) {
-        let shared = Shared { isa: self.isa, input: self.input_start, plans: &self.compiled.plans };
+        let shared = Shared {
+            isa: self.isa,
+            input: self.input_start,
+            routing: self.routing.get(),
+            plans: &self.compiled.plans,
+        };
         for index in stages {
             let (stage, tasks) = (&self.compiled.stages[index], &self.tasks[index]);
             // Memory is what bounds a small step, so it should not rest while a thread does.

@@ -55,13 +55,17 @@ impl<'a> Rotation<'a> {
     }
 
     /// The stock node that must run before the rotation is used.
-    pub fn node(&self) -> Tensor<'_> {
-        // SAFETY: it links to its basis, and otherwise to what the example does.
+    ///
+    /// # Safety
+    /// The result is not used once `self` is dropped.
+    pub unsafe fn node(&self) -> Tensor<'a> {
+        // SAFETY: it is boxed, and links to its basis and otherwise to what the example does.
         unsafe { Tensor::new(&self.tensors[1]) }
     }
 
     /// The turned basis of each token.
     pub fn turned(&self) -> Option<Rows> {
-        Rows::new(self.node(), 2)
+        // SAFETY: the node is only read here.
+        Rows::new(unsafe { self.node() }, 2)
     }
 }

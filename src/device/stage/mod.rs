@@ -3,12 +3,16 @@
 mod attention;
 mod input;
 mod product;
+mod routing;
 mod rowwise;
+mod stock;
 
 pub use attention::{AttentionStage, Form, SharedPlan};
 pub use input::InputLayout;
 pub use product::{Packing, ProductStage};
+pub use routing::{Choices, Routing};
 pub use rowwise::{RowStage, Step, activation};
+pub use stock::{StockStage, Work};
 
 use crate::kernels::attention::Workspace;
 use crate::kernels::{Isa, Line};
@@ -16,8 +20,10 @@ use crate::kernels::{Isa, Line};
 pub enum Stage<'a> {
     Rows(RowStage<'a>),
     Packing(Packing<'a>),
+    Routing(Choices<'a>),
     Product(ProductStage<'a>),
     Attention(AttentionStage<'a>),
+    Stock(StockStage<'a>),
 }
 
 /// What all the stages of a graph have in common.
@@ -26,6 +32,8 @@ pub struct Shared<'a> {
     pub isa: Isa,
     /// The encoded input of the next product, and then its matrix if that was not loaded packed.
     pub input: *mut Line,
+    /// Which rows go to which expert, in the next product that has experts.
+    pub routing: *mut Routing,
     pub plans: &'a [SharedPlan<'a>],
 }
 
@@ -34,6 +42,8 @@ pub struct Shared<'a> {
 pub struct Scratch {
     product: product::Workspace,
     attention: Workspace,
+    places: Vec<input::Place>,
+    stock: Work,
 }
 
 impl Stage<'_> {
@@ -41,7 +51,9 @@ impl Stage<'_> {
         match self {
             Stage::Rows(stage) => stage.tasks(),
             Stage::Packing(stage) => stage.tasks(),
+            Stage::Routing(_) => 1,
             Stage::Product(stage) => stage.tasks(),
+            Stage::Stock(stage) => stage.tasks(),
             Stage::Attention(stage) => stage.tasks(plans),
         }
     }
@@ -53,8 +65,10 @@ impl Stage<'_> {
         // SAFETY: the caller's promise.
         unsafe {
             match self {
-                Stage::Rows(stage) => stage.run(task, shared),
+                Stage::Rows(stage) => stage.run(task, shared, &mut scratch.places),
                 Stage::Packing(stage) => stage.run(task, shared),
+                Stage::Routing(choices) => choices.run(shared),
+                Stage::Stock(stage) => stage.run(task, &mut scratch.stock),
                 Stage::Product(stage) => stage.run(task, shared, &mut scratch.product),
                 Stage::Attention(stage) => stage.run(task, shared, &mut scratch.attention),
             }

@@ -1,5 +1,7 @@
 //! Products of packed matrices with one encoded input.
 
+use super::input::Place;
+use super::routing::Batch;
 use super::{InputLayout, Shared};
 use crate::device::matrix::Matrix;
 use crate::device::tensor::Tensor;
@@ -8,8 +10,8 @@ use crate::kernels::rowwise::Activation;
 use crate::kernels::{LANES, Line};
 use std::slice;
 
-/// From so many tokens on, a gated product's result would leave the cache before it is encoded.
-const TOKENS_TO_FEED: usize = 64;
+/// From so many rows on, a gated product's result would leave the cache before it is encoded.
+const ROWS_TO_FEED: usize = 64;
 
 /// The room that one thread works in.
 #[derive(Default)]
@@ -17,7 +19,7 @@ pub struct Workspace {
     tiles: [Tile; 2],
     /// One task's results, token by token, and where they go in the next product's input.
     results: Vec<Line>,
-    places: Vec<(*mut i32, usize)>,
+    places: Vec<Place>,
 }
 
 /// Packs a matrix that was loaded as it is, to the room after an input. A task is one panel.
@@ -34,14 +36,13 @@ impl Packing<'_> {
     /// # Safety
     /// As for [`Stage::run`](super::Stage::run).
     pub(super) unsafe fn run(&self, task: usize, shared: Shared) {
-        let (Matrix { format, columns, tensor, .. }, lines) =
-            (self.matrix, self.matrix.panel_lines());
+        let lines = self.matrix.panel_lines();
         // SAFETY: nothing writes weights, and this panel of the room belongs to this task alone.
         let (source, panel) = unsafe {
             let panel = shared.input.add(self.layout.end() + task * lines);
-            (tensor.values::<u8>(), slice::from_raw_parts_mut(panel, lines))
+            (self.matrix.tensor.values(), slice::from_raw_parts_mut(panel, lines))
         };
-        self.matrix.pack(&source[task * PANEL_ROWS * format.row_bytes(columns)..], panel);
+        self.matrix.packer(source)(task, panel);
     }
 }
 
@@ -52,8 +53,8 @@ struct Product<'a> {
     out: Tensor<'a>,
 }
 
-/// A task is a panel or a few of one product, for one batch of tokens. Tasks go batch by batch: a batch's
-/// input then stays in the cache, and the weights, which are far easier to prefetch, stream by.
+/// A task is a panel or a few of one product, for one batch of rows. Tasks go batch by batch: a
+/// batch's input then stays in the cache, and the weights, which are easier to prefetch, stream by.
 pub struct ProductStage<'a> {
     input: Tensor<'a>,
     layout: InputLayout,
@@ -69,9 +70,10 @@ impl<'a> ProductStage<'a> {
         ProductStage { input, layout, products: Vec::new(), is_loose, feeds: None }
     }
 
-    /// Whether a packed `matrix` can take `input` as it has been encoded for this stage.
-    pub fn admits(&self, input: Tensor, matrix: Matrix) -> bool {
-        (input, matrix.format.encoding()) == (self.input, self.layout.encoding)
+    /// Whether this stage has `input` as a packed matrix needs it in a `layout` of its own.
+    pub fn admits(&self, input: Tensor, layout: InputLayout) -> bool {
+        (input, layout.encoding) == (self.input, self.layout.encoding)
+            && layout.is_routed() == self.layout.is_routed()
             && !self.is_loose
             && self.products.iter().all(|product| product.up.is_none())
     }
@@ -95,18 +97,19 @@ impl<'a> ProductStage<'a> {
         true
     }
 
-    /// If it pays, makes this stage write its gated `result` only as the `next` product's input.
-    /// Returns where that then lies.
-    pub fn feed(&mut self, result: Tensor, next: InputLayout) -> Option<InputLayout> {
+    /// If it pays, and leaves so many `tasks`, makes this stage write its gated `result` only as
+    /// the `next` product's input. Returns where that then lies.
+    pub fn feed(&mut self, result: Tensor, next: InputLayout, tasks: usize) -> Option<InputLayout> {
         let [Product { matrix, up: Some(_), out }] = self.products[..] else { return None };
-        let fits = out == result && matrix.rows.is_multiple_of(PANEL_ROWS);
-        self.feeds = (fits && next.tokens >= TOKENS_TO_FEED).then(|| next.after(self.layout));
+        let fits = (out, self.layout.rows) == (result, next.rows)
+            && matrix.rows.is_multiple_of(PANEL_ROWS);
+        let pays = next.rows >= ROWS_TO_FEED && self.tasks() / span_panels(next) >= tasks;
+        self.feeds = (fits && pays).then(|| next.after(self.layout));
         self.feeds
     }
 
-    /// Panels in a task. The columns of an input that share a scale must be encoded together.
     fn task_panels(&self) -> usize {
-        self.feeds.map_or(1, |next| next.encoding.span().div_ceil(PANEL_ROWS))
+        self.feeds.map_or(1, span_panels)
     }
 
     fn panels(&self) -> usize {
@@ -130,7 +133,7 @@ impl<'a> ProductStage<'a> {
         unreachable!("a panel is in some product")
     }
 
-    /// The weights that a task reads first, if they were loaded packed.
+    /// The weights that a task reads first, if they were loaded packed and are known by now.
     ///
     /// # Safety
     /// The model has been loaded.
@@ -139,7 +142,7 @@ impl<'a> ProductStage<'a> {
         let matrices = [product.matrix].into_iter().chain(product.up.map(|(_, up)| up));
         // SAFETY: the caller's promise.
         matrices
-            .filter(|_| !self.is_loose)
+            .filter(|_| !self.is_loose && !self.layout.is_routed())
             .map(move |m| unsafe { m.panel(m.tensor.data.cast(), panel) })
     }
 
@@ -147,7 +150,11 @@ impl<'a> ProductStage<'a> {
     /// As for [`Stage::run`](super::Stage::run).
     pub(super) unsafe fn run(&self, task: usize, shared: Shared, work: &mut Workspace) {
         let (batch, product, first_panel) = self.locate(task);
-        let (tokens, first_row) = (self.layout.batch(batch), first_panel * PANEL_ROWS);
+        // SAFETY: only a stage of its own writes the routing.
+        let routing = unsafe { &*shared.routing };
+        let Some(batch) = &self.layout.batch(routing, batch) else { return };
+        let tokens = batch.slots.clone().map(|slot| self.layout.row(routing, slot));
+        let first_row = first_panel * PANEL_ROWS;
         let Some(next) = self.feeds else {
             let (rows, out) = (product.matrix.rows, product.out.data.cast::<f32>());
             // SAFETY: the caller's promise. `out` is a fresh, contiguous tensor of floats, of which
@@ -177,17 +184,14 @@ impl<'a> ProductStage<'a> {
             tile.store(shared.isa, parts);
         }
         work.places.clear();
-        work.places.extend(tokens.map(|token| next.place(shared, token)));
+        work.places.extend(tokens.map(|token| next.place(shared, routing, token)));
         // Encoded as one long row. Its blocks come in order, a power of two of them for each token.
         let columns = next.encoding.block().0;
         let (first_block, shift) = (first_row / columns, (rows / columns).ilog2());
         product::encode(shared.isa, next.encoding, results, |index, block| {
-            let (first, stride) = work.places[index >> shift];
             let column = first_block + (index & ((1 << shift) - 1));
             // SAFETY: these blocks of the next input, which lies past this one, are this task's.
-            unsafe {
-                first.add(column * stride).copy_from_nonoverlapping(block.as_ptr(), block.len())
-            };
+            unsafe { work.places[index >> shift].write(column, block) };
         });
     }
 
@@ -196,7 +200,7 @@ impl<'a> ProductStage<'a> {
     unsafe fn multiply<'t>(
         &self,
         product: &Product,
-        batch: usize,
+        batch: &Batch,
         panel: usize,
         shared: Shared,
         [tile, up_tile]: &'t mut [Tile; 2],
@@ -206,10 +210,11 @@ impl<'a> ProductStage<'a> {
                 true => shared.input.wrapping_add(self.layout.end()),
                 false => matrix.tensor.data.cast(),
             };
+            let panel = batch.expert * matrix.panels() + panel;
             // SAFETY: the caller's promise.
             let (panel, input) =
                 unsafe { (matrix.panel(start, panel), self.layout.read(shared, batch)) };
-            tile.multiply(shared.isa, matrix.format, panel, input, self.layout.batch(batch).len());
+            tile.multiply(shared.isa, matrix.format, panel, input, batch.slots.len());
         };
         multiply(tile, product.matrix);
         if let Some((activation, up)) = product.up {
@@ -218,4 +223,9 @@ impl<'a> ProductStage<'a> {
         }
         tile
     }
+}
+
+/// The panels whose results share a scale in the `next` input, and so must be encoded together.
+fn span_panels(next: InputLayout) -> usize {
+    next.encoding.span().div_ceil(PANEL_ROWS)
 }

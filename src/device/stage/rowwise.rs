@@ -1,5 +1,6 @@
 //! Small nodes, fused: a token goes through all of them while it is in the cache.
 
+use super::input::Place;
 use super::{InputLayout, Shared};
 use crate::device::cells::Cells;
 use crate::device::ffi::*;
@@ -24,7 +25,7 @@ enum Action<'a> {
     Change { out: Rows, change: Change<'a> },
     /// Writes it to the cell that `indices` has for it, or else to that of its own index.
     Store { cells: Cells<'a>, indices: Option<Tensor<'a>> },
-    /// Makes it a product's input.
+    /// Makes it a row of a product's input, or one for each expert that it has chosen.
     Encode(InputLayout),
 }
 
@@ -33,6 +34,9 @@ enum Change<'a> {
     LookUp(Matrix<'a>, Tensor<'a>),
     Combine(Binary, Rows),
     Activate(Activation),
+    Scale(f32),
+    /// Scales each of its parts by one of these numbers.
+    Weigh(Tensor<'a>),
     Normalize {
         width: usize,
         epsilon: f32,
@@ -99,6 +103,12 @@ impl<'a> Step<'a> {
             (Rows::new(node.source(0)?, dimensions)?, Rows::new(node, dimensions)?);
         let unary = |change| Some(Step { input, action: Action::Change { out, change } });
         let binary = match node.op {
+            GGML_OP_SCALE if node.float_parameter(1) == 0.0 => {
+                return unary(Change::Scale(node.float_parameter(0)));
+            }
+            GGML_OP_MUL if let Some(weights) = row_weights(node) => {
+                return unary(Change::Weigh(weights));
+            }
             GGML_OP_ADD => Binary::Add,
             GGML_OP_MUL => Binary::Multiply,
             GGML_OP_GLU => Binary::Gate(activation(node)?),
@@ -139,10 +149,13 @@ impl<'a> Step<'a> {
         others.into_iter().flatten().chain([&self.input])
     }
 
-    fn indices(&self) -> Option<Tensor<'a>> {
+    /// What it reads one entry of, or a few, for each row.
+    fn table(&self) -> Option<Tensor<'a>> {
         match self.action {
             Action::Store { indices, .. } => indices,
-            Action::Change { change: Change::LookUp(_, indices), .. } => Some(indices),
+            Action::Change { change: Change::LookUp(_, table) | Change::Weigh(table), .. } => {
+                Some(table)
+            }
             _ => None,
         }
     }
@@ -158,12 +171,12 @@ impl<'a> Step<'a> {
             }
             Action::Encode(_) => return false,
         };
-        crosses || other.indices().is_some_and(|indices| meet(written, indices.extent()))
+        crosses || other.table().is_some_and(|table| meet(written, table.extent()))
     }
 
     /// # Safety
     /// As for [`Stage::run`](super::Stage::run), and no other thread uses this row.
-    unsafe fn run(&self, row: usize, shared @ Shared { isa, .. }: Shared) {
+    unsafe fn run(&self, row: usize, shared @ Shared { isa, .. }: Shared, places: &mut Vec<Place>) {
         // SAFETY: `RowStage` joins only steps that keep to their own row. An operand never
         // overlaps `out`, and the input is read only through a raw copy if it does. llama.cpp gives
         // each row a cell of its own, and `InputLayout` gives it blocks of its own.
@@ -173,16 +186,22 @@ impl<'a> Step<'a> {
                     if self.input != *out {
                         out.start(row).copy_from(self.input.start(row), out.width);
                     }
-                    let out = out.get_mut(row);
+                    let (out, _) = out.get_mut(row).as_chunks_mut();
                     match *change {
                         Change::Combine(how, other) => {
-                            rowwise::combine(isa, how, out, other.get(row))
+                            rowwise::combine(isa, how, out, other.get(row).as_chunks().0)
                         }
                         Change::LookUp(matrix, indices) => matrix.read_row(
                             indices.values::<i32>()[row] as usize,
                             out.as_flattened_mut(),
                         ),
                         Change::Activate(activation) => rowwise::activate(isa, activation, out),
+                        Change::Scale(factor) => rowwise::scale(isa, out, &[factor]),
+                        Change::Weigh(weights) => {
+                            let weights = weights.values();
+                            let parts = weights.len() / self.input.count();
+                            rowwise::scale(isa, out, &weights[row * parts..][..parts])
+                        }
                         Change::Normalize { width, epsilon, centers } => {
                             if centers {
                                 rowwise::center(isa, out, width);
@@ -190,7 +209,7 @@ impl<'a> Step<'a> {
                             rowwise::normalize(isa, out, width, epsilon)
                         }
                         Change::Rotate(pairing, turned) => {
-                            rowwise::rotate(isa, pairing, out, turned.get(row))
+                            rowwise::rotate(isa, pairing, out, turned.get(row).as_chunks().0)
                         }
                     }
                 }
@@ -201,20 +220,31 @@ impl<'a> Step<'a> {
                         let start = data.add(layout.place(cell, head));
                         slice::from_raw_parts_mut(start, layout.head_size)
                     });
-                    let heads = self.input.get(row).as_flattened().chunks(layout.head_size);
+                    let heads = self.input.get(row).chunks(layout.head_size);
                     attention::encode(isa, *side, heads.zip(outs));
                 }
                 Action::Encode(layout) => {
-                    let (first, stride) = layout.place(shared, row);
-                    let emit = |index: usize, block: &[i32]| {
-                        let place = first.add(index * stride);
-                        place.copy_from_nonoverlapping(block.as_ptr(), block.len());
-                    };
-                    product::encode(isa, layout.encoding, self.input.get(row).as_flattened(), emit);
+                    let copies = layout.rows / self.input.count();
+                    let place = |copy| layout.place(shared, &*shared.routing, row * copies + copy);
+                    places.clear();
+                    places.extend((0..copies).map(place));
+                    product::encode(isa, layout.encoding, self.input.get(row), |index, block| {
+                        places.iter().for_each(|place| place.write(index, block))
+                    });
                 }
             }
         }
     }
+}
+
+/// The second operand of a product, if it is one number for each row of the first.
+fn row_weights(node: Tensor) -> Option<Tensor> {
+    let weights = node.source(1)?;
+    let fits = (weights.type_, weights.ne[0], &weights.ne[1..])
+        == (GGML_TYPE_F32, 1, &node.ne[1..])
+        && node.shape()[0].is_multiple_of(LANES);
+    // SAFETY: only reads the header.
+    (fits && unsafe { ggml_is_contiguous(weights.raw()) }).then_some(weights)
 }
 
 pub struct RowStage<'a> {
@@ -247,10 +277,10 @@ impl<'a> RowStage<'a> {
 
     /// # Safety
     /// As for [`Stage::run`](super::Stage::run).
-    pub(super) unsafe fn run(&self, task: usize, shared: Shared) {
+    pub(super) unsafe fn run(&self, task: usize, shared: Shared, places: &mut Vec<Place>) {
         for row in task * TASK_ROWS..self.rows().min((task + 1) * TASK_ROWS) {
             // SAFETY: the caller's promise; a row is in one task.
-            self.steps.iter().for_each(|step| unsafe { step.run(row, shared) });
+            self.steps.iter().for_each(|step| unsafe { step.run(row, shared, places) });
         }
     }
 }

@@ -78,7 +78,7 @@ fn other_shapes_and_kinds() {
     for (heads, kv_heads, head_size) in [(2, 2, 128), (3, 1, 256), (8, 2, 32), (2, 1, 80)] {
         check(&Tiny { heads, kv_heads, head_size, ..Tiny::new(Kind::Llama) }.path());
     }
-    for kind in [Kind::SlidingWindow, Kind::Recurrent, Kind::Hybrid] {
+    for kind in [Kind::SlidingWindow, Kind::Experts, Kind::Recurrent, Kind::Hybrid] {
         check(&Tiny::new(kind).path());
     }
 }

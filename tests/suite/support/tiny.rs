@@ -28,6 +28,8 @@ pub enum Kind {
     SlidingWindow,
     /// Qwen2-VL, whose positions have several dimensions.
     Spatial,
+    /// Qwen3-MoE: each token goes to three of eight experts.
+    Experts,
     /// Mamba.
     Recurrent,
     /// LFM2: one layer of convolution, and one of attention. Its heads must add up to its width.
@@ -72,6 +74,7 @@ impl Tiny {
             Kind::Llama => "llama",
             Kind::SlidingWindow => "gemma3",
             Kind::Spatial => "qwen2vl",
+            Kind::Experts => "qwen3moe",
             Kind::Recurrent => "mamba",
             Kind::Hybrid => "lfm2",
         };
@@ -143,6 +146,9 @@ impl Tiny {
         let (width, inner) = (self.width, 2 * self.width);
         model.sizes(&[("feed_forward_length", inner)]);
         model.norm(&format!("{layer}.ffn_norm"), width);
+        if self.kind == Kind::Experts {
+            return model.experts(layer, width);
+        }
         model.matrix(&format!("{layer}.ffn_gate"), inner, width, 1.0);
         model.matrix(&format!("{layer}.ffn_up"), inner, width, 1.0);
         model.matrix(&format!("{layer}.ffn_down"), width, inner, 1.0);
@@ -216,6 +222,21 @@ impl Builder {
     pub fn matrix(&mut self, name: &str, rows: usize, columns: usize, gain: f32) {
         let spread = gain * (3.0 / columns as f32).sqrt();
         self.tensor(&format!("{name}.weight"), &[rows, columns], 0.0, spread);
+    }
+
+    /// Each is as wide within as the model.
+    fn experts(&mut self, layer: &str, width: usize) {
+        self.sizes(&[
+            ("expert_count", 8),
+            ("expert_used_count", 3),
+            ("expert_feed_forward_length", width),
+        ]);
+        // The last one chosen counts for little, so a near tie for its place changes little.
+        self.matrix(&format!("{layer}.ffn_gate_inp"), 8, width, 4.0);
+        for part in ["gate", "up", "down"] {
+            let (name, spread) = (format!("{layer}.ffn_{part}_exps.weight"), 3.0 / width as f32);
+            self.tensor(&name, &[8, width, width], 0.0, spread.sqrt());
+        }
     }
 
     pub fn norm(&mut self, name: &str, size: usize) {
