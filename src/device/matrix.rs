@@ -26,15 +26,26 @@ impl<'a> Matrix<'a> {
     pub fn new(tensor: Tensor<'a>, isa: Isa) -> Option<Matrix<'a>> {
         let format = match tensor.type_ {
             GGML_TYPE_Q4_0 => Format::Q4_0,
+            GGML_TYPE_Q4_1 => Format::Q4_1,
+            GGML_TYPE_Q5_0 => Format::Q5_0,
+            GGML_TYPE_Q5_1 => Format::Q5_1,
             GGML_TYPE_Q8_0 => Format::Q8_0,
+            GGML_TYPE_IQ4_NL => Format::IQ4_NL,
+            GGML_TYPE_MXFP4 => Format::MXFP4,
+            GGML_TYPE_Q2_K => Format::Q2_K,
+            GGML_TYPE_Q3_K => Format::Q3_K,
             GGML_TYPE_Q4_K => Format::Q4_K,
             GGML_TYPE_Q5_K => Format::Q5_K,
             GGML_TYPE_Q6_K => Format::Q6_K,
+            GGML_TYPE_IQ4_XS => Format::IQ4_XS,
             GGML_TYPE_F16 => Format::F16,
+            GGML_TYPE_BF16 => Format::BF16,
+            // A single row may be a vector of factors, which the loader takes for a matrix.
+            GGML_TYPE_F32 if tensor.ne[1] > 1 => Format::F32,
             _ => return None,
         };
         let [columns, rows, experts, 1] = tensor.shape() else { return None };
-        let whole = columns.is_multiple_of(format.encoding().span());
+        let whole = format.fits(columns);
         whole.then_some(Matrix { format: format.fastest(isa), rows, columns, experts, tensor, isa })
     }
 

@@ -11,7 +11,7 @@ use super::{Context, Model, Settings, log, sys};
 use std::ffi::CStr;
 
 /// Raise it when our kernels come to write other bytes into the pool for the same tokens.
-const OUR_CELLS_VERSION: u32 = 1;
+const OUR_CELLS_VERSION: u32 = 2;
 
 /// Cells that have been checked, and are in order.
 pub struct Cells {
@@ -208,7 +208,9 @@ impl Model {
         // SAFETY: it is a constant string.
         let llama = unsafe { CStr::from_ptr(sys::llama_version()) };
         let versions = (env!("CARGO_PKG_VERSION"), llama);
-        let ours = self.isa().map(|isa| (OUR_CELLS_VERSION, isa.has_spare_adders()));
+        let ours = self
+            .isa()
+            .map(|isa| (OUR_CELLS_VERSION, isa.has_spare_adders(), isa.multiplies_bf16()));
         format!("{:?}", (versions, ours, settings, is_long))
     }
 }

@@ -5,10 +5,13 @@
 //! is shared by all tokens.
 
 use super::cross::{self, CROSSED_WORDS};
-use super::input::Block;
-use super::unpack::{Packed, Unpack, WORDS, Zero};
+use super::input::{Block, HALF_SUM_FACTOR};
+use super::unpack::{Packed, Scaling, Unpack, WORDS, Zero};
 use super::{BLOCK, PREFETCH, Span, Sums};
 use crate::kernels::simd::{Fetch, Line, Simd, unroll};
+
+/// What a signed weight is raised by after [`Scaling::Folded`].
+const FOLDED_ZERO: i32 = 128;
 
 /// Adds to `totals` the products of a panel with each token's `input`, laid out as
 /// `[block][token]`. `partials` has as many sums, which are zero before and after.
@@ -20,23 +23,25 @@ pub fn multiply<S: Simd, F: Unpack>(
     totals: &mut [Sums],
     partials: &mut [Sums],
 ) {
-    let (tokens, blocks) = (totals.len(), F::LAYOUT.span.columns() / BLOCK);
-    let spans = panel.chunks_exact(F::LAYOUT.lines()).zip(input.chunks_exact(blocks * tokens));
-    for (lines, input) in spans {
-        let (mut excess, mut scales) = (Sums::default(), [[s.splat(0.0); 2]; 16]);
+    let (tokens, blocks) = (totals.len(), F::LAYOUT.columns / BLOCK);
+    let is_long = F::LAYOUT.span == Span::Super;
+    let units = panel.chunks_exact(F::LAYOUT.lines()).zip(input.chunks_exact(blocks * tokens));
+    for (lines, input) in units {
+        let (mut excess, mut scales) = (Sums::default(), [[s.splat_int(0); 2]; 8]);
         // Unrolled, so that the compiler knows where each scale lies.
-        unroll!(group in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] => {
-            for v in 0..if group < blocks * F::GROUPS { 2 } else { 0 } {
-                scales[group][v] = F::scale(Packed::new::<F>(s, lines, v), group);
-            }
+        unroll!(block in [0, 1, 2, 3, 4, 5, 6, 7] => for v in 0..if block < blocks { 2 } else { 0 } {
+            let packed = Packed::new::<F>(s, lines, v);
+            scales[block][v] = match F::SCALING {
+                Scaling::Float => s.bits(F::scale(packed, block)),
+                _ => F::factors(packed, block),
+            };
         });
         for block in 0..blocks {
             let share = lines.len().div_ceil(blocks);
             let ahead = lines.as_ptr().wrapping_add(block * share + PREFETCH);
             s.prefetch_lines(ahead, share, Fetch::Soon);
-            let sums = if blocks == 1 { &mut *totals } else { &mut *partials };
-            let (input, scales) =
-                (&input[block * tokens..][..tokens], &scales[block * F::GROUPS..]);
+            let sums = if is_long { &mut *partials } else { &mut *totals };
+            let (input, scales) = (&input[block * tokens..][..tokens], &scales[block]);
             if S::REGISTERS >= 32 {
                 let weights = Weights::<S, 2>::unpack::<F>(s, lines, block, 0, scales);
                 weights.apply::<F>(input, sums, &mut excess);
@@ -47,7 +52,7 @@ pub fn multiply<S: Simd, F: Unpack>(
                 }
             }
         }
-        if blocks > 1 {
+        if is_long {
             close_span::<S, F>(s, lines, input, partials, &excess, totals);
         }
     }
@@ -58,7 +63,10 @@ struct Weights<S: Simd, const V: usize> {
     s: S,
     first: usize,
     words: [[S::Ints; V]; WORDS],
-    scales: [[S::Floats; V]; 2],
+    /// The bits of a float, or two factors.
+    scales: [S::Ints; V],
+    /// For [`Zero::Offset`].
+    offsets: [S::Floats; V],
 }
 
 impl<S: Simd, const V: usize> Weights<S, V> {
@@ -68,20 +76,25 @@ impl<S: Simd, const V: usize> Weights<S, V> {
         lines: &[Line],
         block: usize,
         first: usize,
-        all_scales: &[[S::Floats; 2]],
+        both_scales: &[S::Ints; 2],
     ) -> Self {
-        let (mut words, mut scales) = ([[s.splat_int(0); V]; WORDS], [[s.splat(0.0); V]; 2]);
+        let zeros = [s.splat_int(0); V];
+        let (mut words, mut scales, mut offsets) = ([zeros; WORDS], zeros, [s.splat(0.0); V]);
         for v in 0..V {
             let packed = Packed::new::<F>(s, lines, first + v);
-            let weights = packed.weights::<F>(block);
+            let mut weights = packed.weights::<F>(block);
+            scales[v] = both_scales[first + v];
+            if F::SCALING == Scaling::Folded {
+                fold::<S, F>(s, &mut weights, scales[v]);
+            }
             for word in 0..WORDS {
                 words[word][v] = weights[word];
             }
-            for group in 0..F::GROUPS {
-                scales[group][v] = all_scales[group][first + v];
+            if F::ZERO == Zero::Offset {
+                offsets[v] = packed.half(1);
             }
         }
-        Weights { s, first, words, scales }
+        Weights { s, first, words, scales, offsets }
     }
 
     /// Adds each token's product with these weights to its sums. What crossing adds to every
@@ -91,12 +104,12 @@ impl<S: Simd, const V: usize> Weights<S, V> {
         if F::CROSSED {
             let (s, own) = (self.s, cross::prepare(self.s, &mut self.words));
             for v in 0..V {
-                let place = &mut excess.0[self.first + v];
-                s.store(s.mul_add(s.convert(own[v]), self.scales[0][v], s.load(place)), place);
+                let (place, scale) = (&mut excess.0[self.first + v], s.floats(self.scales[v]));
+                s.store(s.mul_add(s.convert(own[v]), scale, s.load(place)), place);
             }
         }
         // Enough independent chains of dot products to hide their latency, yet fit the registers.
-        let step = if S::REGISTERS >= 32 { 4 / F::GROUPS } else { 2 };
+        let step = if S::REGISTERS >= 32 && F::SCALING != Scaling::Paired { 4 } else { 2 };
         let (whole, rest) = input.split_at(input.len() - input.len() % step);
         let (whole_sums, rest_sums) = sums.split_at_mut(whole.len());
         for (input, sums) in whole.chunks_exact(step).zip(whole_sums.chunks_exact_mut(step)) {
@@ -115,10 +128,10 @@ impl<S: Simd, const V: usize> Weights<S, V> {
 
     #[inline(always)]
     fn apply_to<F: Unpack, const T: usize>(&self, input: &[Block], sums: &mut [Sums]) {
-        let s = self.s;
+        let (s, groups) = (self.s, if F::SCALING == Scaling::Paired { 2 } else { 1 });
         let mut dots = [[[s.splat_int(0); V]; T]; 2];
-        unroll!(group in [0, 1] => if group < F::GROUPS {
-            let mut words = group * WORDS / F::GROUPS..(group + 1) * WORDS / F::GROUPS;
+        unroll!(group in [0, 1] => if group < groups {
+            let mut words = group * WORDS / groups..(group + 1) * WORDS / groups;
             if F::CROSSED {
                 cross::multiply(s, &mut dots[group], &self.words, input);
                 words.start = CROSSED_WORDS;
@@ -126,24 +139,71 @@ impl<S: Simd, const V: usize> Weights<S, V> {
             let mut quants: [&[i32]; T] = [&[]; T];
             for t in 0..T {
                 quants[t] = &input[t].words[words.clone()];
-                if F::ZERO == Zero::Middle {
-                    dots[group][t] = [s.splat_int(input[t].biases[group]); V];
+                if let Zero::Level(zero) = F::ZERO {
+                    let start = match F::SCALING {
+                        Scaling::Float => input[t].bias(zero),
+                        Scaling::Folded => input[t].bias(FOLDED_ZERO),
+                        Scaling::Paired => group as i32,
+                    };
+                    dots[group][t] = [s.splat_int(start); V];
                 }
             }
-            s.dot_bytes(&mut dots[group], &self.words[words], quants, F::BITS);
+            s.dot_bytes(&mut dots[group], &self.words[words], quants, F::PRODUCT_BITS);
         });
         for t in 0..T {
             for v in 0..V {
                 let place = &mut sums[t].0[self.first + v];
-                let mut sum = s.load(place);
-                for group in 0..F::GROUPS {
-                    let scale = match F::LAYOUT.span {
-                        Span::Block => s.mul(self.scales[group][v], s.splat(input[t].scale)),
-                        _ => self.scales[group][v],
-                    };
-                    sum = s.mul_add(s.convert(dots[group][t][v]), scale, sum);
+                let dots = [dots[0][t][v], dots[1][t][v]];
+                s.store(self.add_scaled::<F>(s.load(place), dots, v, &input[t]), place);
+            }
+        }
+    }
+
+    /// A `sum` plus a block's scaled dot products. With factors, its bits are those of an integer.
+    #[inline(always)]
+    fn add_scaled<F: Unpack>(
+        &self,
+        mut sum: S::Floats,
+        [first, second]: [S::Ints; 2],
+        v: usize,
+        input: &Block,
+    ) -> S::Floats {
+        let s = self.s;
+        match F::SCALING {
+            Scaling::Float => {
+                let mut scale = s.floats(self.scales[v]);
+                if F::LAYOUT.span == Span::Block {
+                    scale = s.mul(scale, s.splat(input.scale));
                 }
-                s.store(sum, place);
+                if F::ZERO == Zero::Offset {
+                    sum = s.mul_add(self.offsets[v], s.splat(input.sum()), sum);
+                }
+                s.mul_add(s.convert(first), scale, sum)
+            }
+            Scaling::Folded => s.floats(s.add_ints(s.bits(sum), first)),
+            Scaling::Paired => {
+                let pair = s.pair_shorts(s.shift_right(first, 1), s.shift_right(second, 1));
+                let pair = s.add_shorts(pair, s.splat_int(input.half_sums()));
+                s.floats(s.dot_shorts(s.bits(sum), pair, self.scales[v]))
+            }
+        }
+    }
+}
+
+/// Multiplies each half of a block's weights by its factor.
+#[inline(always)]
+fn fold<S: Simd, F: Unpack>(s: S, words: &mut [S::Ints; WORDS], factors: S::Ints) {
+    for half in 0..2 {
+        let factor = s.shift_right(factors, 16 * half);
+        let factor = s.pair_shorts(factor, factor);
+        for word in &mut words[half * WORDS / 2..][..WORDS / 2] {
+            // Two bytes at a time. Both end in range, so whatever passes between them cancels.
+            *word = s.mul_shorts(*word, factor);
+            if let Zero::Level(zero) = F::ZERO {
+                let lowered =
+                    s.mul_shorts(factor, s.splat_int(bytemuck::cast([-0x0101 * zero as i16; 2])));
+                let raise = s.splat_int(i32::from_le_bytes([FOLDED_ZERO as u8; 4]));
+                *word = s.add_shorts(*word, s.add_shorts(lowered, raise));
             }
         }
     }
@@ -159,33 +219,46 @@ fn close_span<S: Simd, F: Unpack>(
     excess: &Sums,
     totals: &mut [Sums],
 ) {
-    /// With the block two further on, each covers a quarter of the span.
-    const PAIRS: [usize; 4] = [0, 1, 4, 5];
-    let tokens = totals.len();
-    let mut minimums = [[(s.splat_int(0), s.splat(0.0)); 2]; PAIRS.len()];
-    let mut inputs: [&[Block]; PAIRS.len()] = [&[]; PAIRS.len()];
-    for (i, block) in PAIRS.into_iter().enumerate() {
-        inputs[i] = &input[block * tokens..][..tokens];
-        for v in 0..2 {
-            if F::ZERO == Zero::Minimum {
-                minimums[i][v] = Packed::new::<F>(s, lines, v).minimums(block);
-            }
+    let (tokens, has_factors) = (totals.len(), F::SCALING != Scaling::Float);
+    // The blocks whose pairs of minimums cover the span.
+    let blocks: &[usize] = match F::ZERO {
+        Zero::Minimum if has_factors => &[0, 1, 2, 3, 4, 5, 6, 7],
+        Zero::Minimum => &[0, 1, 4, 5],
+        _ => &[],
+    };
+    let (mut minimums, mut inputs) = ([[s.splat_int(0); 2]; 8], [&input[..tokens]; 8]);
+    let [mut scales, mut minimum_scales] = [[s.splat(0.0); 2]; 2];
+    for v in 0..2 {
+        let packed = Packed::new::<F>(s, lines, v);
+        unroll!(i in [0, 1, 2, 3, 4, 5, 6, 7] => if i < blocks.len() {
+            inputs[i] = &input[blocks[i] * tokens..][..tokens];
+            minimums[i][v] = F::minimums(packed, blocks[i]);
+        });
+        let halved = if F::SCALING == Scaling::Paired { 2.0 } else { 1.0 };
+        scales[v] = s.mul(F::scale(packed, 0), s.splat(halved));
+        if F::ZERO == Zero::Minimum {
+            let factor = if has_factors { HALF_SUM_FACTOR } else { 1 };
+            minimum_scales[v] = s.mul(packed.half(1), s.splat(1.0 / factor as f32));
         }
     }
     for t in 0..tokens {
         for v in 0..2 {
             let mut partial = s.load(&partials[t].0[v]);
             s.store(s.splat(0.0), &mut partials[t].0[v]);
+            if has_factors {
+                partial = s.mul(s.convert(s.bits(partial)), scales[v]);
+            }
             if F::CROSSED {
                 partial = s.sub(partial, s.load(&excess.0[v]));
             }
             if F::ZERO == Zero::Minimum {
                 let mut below = s.splat_int(0);
-                for i in 0..PAIRS.len() {
-                    let sums = s.splat_int(inputs[i][t].sum_pair);
-                    below = s.dot_shorts(below, minimums[i][v].0, sums);
+                for i in 0..blocks.len() {
+                    let block = &inputs[i][t];
+                    let sums = if has_factors { block.half_sums() } else { block.sum_pair() };
+                    below = s.dot_shorts(below, minimums[i][v], s.splat_int(sums));
                 }
-                partial = s.mul_add(s.convert(below), minimums[0][v].1, partial);
+                partial = s.mul_add(s.convert(below), minimum_scales[v], partial);
             }
             let total = &mut totals[t].0[v];
             s.store(s.mul_add(partial, s.splat(inputs[0][t].scale), s.load(total)), total);

@@ -45,7 +45,7 @@ pub fn multiply<S: Simd, const V: usize, const T: usize>(
     input: &[Block],
 ) {
     for t in 0..T {
-        dots[t] = [s.splat_int(input[t].cross_bias); V];
+        dots[t] = [s.splat_int(input[t].cross_bias()); V];
     }
     for pair in 0..PAIRS {
         for t in 0..T {

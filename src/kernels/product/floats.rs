@@ -1,29 +1,25 @@
-//! 16-bit floating-point weights times inputs that are not rounded at all.
+//! Floating-point weights times floating-point inputs.
 //!
 //! A group of tokens keeps its sums in registers while it passes over a stretch of the panel. The
 //! stretch stays in the first-level cache for the other groups.
 
-use super::unpack::Widen;
+use super::widen::Widen;
 use super::{PREFETCH, Sums};
-use crate::kernels::simd::{Fetch, LANES, Line, Simd, padded};
+use crate::kernels::simd::{Fetch, Line, Simd, unroll};
 
-/// Blocks of 16 columns in a stretch.
+/// Units of 16 columns in a stretch.
 const STRETCH: usize = 8;
 
 /// Adds to `totals` the products of a panel with each token's `input`, laid out as
 /// `[block][token]`.
 #[inline(always)]
-pub fn multiply<S: Simd, F: Widen>(
-    s: S,
-    panel: &[Line],
-    input: &[[f32; LANES]],
-    totals: &mut [Sums],
-) {
+pub fn multiply<S: Simd, F: Widen>(s: S, panel: &[Line], input: &[i32], totals: &mut [Sums]) {
     let tokens = totals.len();
     let groups = tokens.div_ceil(if S::REGISTERS >= 32 { 12 } else { 6 });
-    let stretches = panel.as_chunks().0.chunks(STRETCH).zip(input.chunks(STRETCH * tokens));
+    let (lines, words) = (F::LAYOUT.lines(), F::LAYOUT.span.float_words());
+    let stretches = panel.chunks(STRETCH * lines).zip(input.chunks(STRETCH * tokens * words));
     for (weights, input) in stretches {
-        let ahead = weights.as_ptr().cast::<Line>().wrapping_add(PREFETCH).cast();
+        let ahead = weights.as_ptr().wrapping_add(PREFETCH).cast();
         // The groups share the fetching, so that it goes at an even pace.
         let mut pass = Pass { weights, input, tokens, ahead, pace: size_of::<Line>() / groups };
         for group in 0..groups {
@@ -45,31 +41,9 @@ pub fn multiply<S: Simd, F: Widen>(
     }
 }
 
-/// Turns up to a panel's `rows` into columns. An image encoder's weights are packed anew for each
-/// product, so this must be quick.
-#[inline(always)]
-pub fn pack<S: Simd>(s: S, rows: &[u8], row_bytes: usize, panel: &mut [Line]) {
-    for (vector, rows) in rows.chunks(LANES * row_bytes).enumerate() {
-        for (index, columns) in panel.chunks_mut(2 * LANES).enumerate() {
-            let next = rows.as_ptr_range().end.cast::<Line>().wrapping_add(index * LANES);
-            s.prefetch_lines(next, LANES, Fetch::Later);
-            let mut pairs = [s.splat_int(0); LANES];
-            for (pair, row) in pairs.iter_mut().zip(rows.chunks_exact(row_bytes)) {
-                *pair = s.load_bytes(&padded(row, index));
-            }
-            s.transpose(&mut pairs);
-            let columns: &mut [[[[i16; LANES]; 2]; 2]] = bytemuck::cast_slice_mut(columns);
-            for ([even, odd], pair) in columns.iter_mut().zip(pairs) {
-                s.store_shorts(s.shift_right_signed(s.shift_left(pair, 16), 16), &mut even[vector]);
-                s.store_shorts(s.shift_right_signed(pair, 16), &mut odd[vector]);
-            }
-        }
-    }
-}
-
 struct Pass<'a> {
-    weights: &'a [[Line; LANES]],
-    input: &'a [[f32; LANES]],
+    weights: &'a [Line],
+    input: &'a [i32],
     tokens: usize,
     ahead: *const u8,
     /// The bytes to fetch for each line that is read.
@@ -92,20 +66,27 @@ impl Pass<'_> {
                 held[t][v] = s.load(&sums[t].0[vector + v]);
             }
         }
-        for (block, weights) in self.weights.iter().enumerate() {
-            let input = &self.input[block * self.tokens + first..][..T];
-            for column in 0..LANES {
-                s.prefetch(self.ahead, Fetch::Soon);
-                self.ahead = self.ahead.wrapping_add(self.pace * V / 2);
-                let mut wide = [s.splat(0.0); V];
-                for v in 0..V {
-                    wide[v] = F::widen(s, &weights[column], vector + v);
-                }
-                for t in 0..T {
-                    for v in 0..V {
-                        held[t][v] = s.mul_add(wide[v], s.splat(input[t][column]), held[t][v]);
+        let (lines, words) = (F::LAYOUT.lines(), F::LAYOUT.span.float_words());
+        for (index, unit) in self.weights.chunks_exact(lines).enumerate() {
+            let input = &self.input[(index * self.tokens + first) * words..][..T * words];
+            // In pairs, since two columns may share their lines.
+            for pair in 0..words / 2 {
+                unroll!(word in [2 * pair, 2 * pair + 1] => {
+                    for _ in 0..lines / words {
+                        s.prefetch(self.ahead, Fetch::Soon);
+                        self.ahead = self.ahead.wrapping_add(self.pace * V / 2);
                     }
-                }
+                    let mut weights = [s.splat_int(0); V];
+                    for v in 0..V {
+                        weights[v] = F::operand(s, unit, word, vector + v);
+                    }
+                    for t in 0..T {
+                        let input = s.splat_int(input[t * words + word]);
+                        for v in 0..V {
+                            held[t][v] = F::mul_add(s, weights[v], input, held[t][v]);
+                        }
+                    }
+                });
             }
         }
         for t in 0..T {

@@ -1,4 +1,4 @@
-//! A product's input: int8 in the same spans as llama.cpp's own kernels use, or plain floats.
+//! A product's input: int8 in the same spans as llama.cpp's own kernels use, or floats.
 
 use super::unpack::WORDS;
 use super::{BLOCK, MAX_TOKENS, Span, cross};
@@ -11,24 +11,60 @@ use crate::kernels::simd::{Fold, LANES, Simd, vectorize};
 pub struct Block {
     pub(super) words: [i32; WORDS],
     pub(super) scale: f32,
-    /// What each group's dot product starts from, to take the weights' zero point out again.
-    pub(super) biases: [i32; 2],
-    /// Minus the sums of this block's quants and of those two blocks on, as `i16`s.
-    pub(super) sum_pair: i32,
-    /// What a [crossed](cross) dot product starts from, to take the input's own term out again.
-    pub(super) cross_bias: i32,
+    /// Sums of the quants, in each form that some format of this span needs.
+    terms: [i32; 4],
+}
+
+/// So that halved dot products of 6-bit weights lose their zero point by one addition.
+pub const HALF_SUM_FACTOR: i32 = 16;
+
+impl Block {
+    /// What a dot product starts from, to take out the weight that stands for `zero`. A long span
+    /// has only that for 128.
+    #[inline(always)]
+    pub(super) fn bias(&self, zero: i32) -> i32 {
+        match zero {
+            128 => self.terms[0],
+            16 => self.terms[1],
+            8 => self.terms[2],
+            _ => unreachable!("no format has this zero point"),
+        }
+    }
+
+    /// In a short span: the sum of the scaled quants.
+    #[inline(always)]
+    pub(super) fn sum(&self) -> f32 {
+        bytemuck::cast(self.terms[3])
+    }
+
+    /// In a long span: minus [`HALF_SUM_FACTOR`] times the sum of each half, as `i16`s.
+    #[inline(always)]
+    pub(super) fn half_sums(&self) -> i32 {
+        self.terms[1]
+    }
+
+    /// In a long span: minus the sums of this block and of that two blocks on, as `i16`s.
+    #[inline(always)]
+    pub(super) fn sum_pair(&self) -> i32 {
+        self.terms[2]
+    }
+
+    /// In a long span: what a [crossed](cross) dot product starts from, to take the input's own
+    /// term out again.
+    #[inline(always)]
+    pub(super) fn cross_bias(&self) -> i32 {
+        self.terms[3]
+    }
 }
 
 /// How an input is encoded. Formats with the same encoding can share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Encoding {
     pub(super) span: Span,
-    /// The unsigned weight that stands for zero.
-    pub(super) zero: i32,
 }
 
 impl Encoding {
-    /// The columns that a row must be a multiple of.
+    /// The columns that must be encoded together.
     pub fn span(self) -> usize {
         self.span.columns()
     }
@@ -36,7 +72,7 @@ impl Encoding {
     /// The columns in a block, and the words that it takes.
     pub fn block(self) -> (usize, usize) {
         match self.span {
-            Span::Lanes => (LANES, LANES),
+            Span::Floats | Span::Bfloats => (LANES, self.span.float_words()),
             _ => (BLOCK, size_of::<Block>() / size_of::<i32>()),
         }
     }
@@ -44,7 +80,8 @@ impl Encoding {
     /// The tokens to multiply at a time, so that their input stays in the second-level cache.
     pub fn batch(self, columns: usize) -> usize {
         match self.span {
-            Span::Lanes => 36,
+            Span::Floats => 36,
+            Span::Bfloats => 72,
             _ if columns <= 2048 => MAX_TOKENS,
             _ => MAX_TOKENS / 2,
         }
@@ -54,19 +91,32 @@ impl Encoding {
 /// Encodes one token's `row`, and hands over each block with its index.
 pub fn encode(isa: Isa, encoding: Encoding, row: &[f32], mut emit: impl FnMut(usize, &[i32])) {
     match encoding.span {
-        Span::Lanes => vectorize!(isa, |_s| {
+        Span::Floats => vectorize!(isa, |_s| {
             for (index, block) in
                 bytemuck::cast_slice(row).as_chunks::<LANES>().0.iter().enumerate()
             {
                 emit(index, block);
             }
         }),
-        _ => quantize(isa, encoding, row, emit),
+        Span::Bfloats => {
+            vectorize!(isa, |s| for (index, block) in row.as_chunks().0.iter().enumerate() {
+                let mut words = [0; LANES / 2];
+                s.store_shorts(round_to_bf16(s, s.load(block)), bytemuck::cast_mut(&mut words));
+                emit(index, &words);
+            })
+        }
+        span => quantize(isa, span, row, emit),
     }
 }
 
-fn quantize(isa: Isa, encoding: Encoding, row: &[f32], mut emit: impl FnMut(usize, &[i32])) {
-    let Encoding { span, zero } = encoding;
+/// To the nearest, ties to even, as `i16`s.
+#[inline(always)]
+fn round_to_bf16<S: Simd>(s: S, x: S::Floats) -> S::Ints {
+    let odd = s.and(s.shift_right(s.bits(x), 16), s.splat_int(1));
+    s.shift_right_signed(s.add_ints(s.add_ints(s.bits(x), s.splat_int(0x7FFF)), odd), 16)
+}
+
+fn quantize(isa: Isa, span: Span, row: &[f32], mut emit: impl FnMut(usize, &[i32])) {
     // A long span leaves room for crossing in the first half of each block.
     let low_weight = if span == Span::Super { 127.0 / cross::LIMIT as f32 } else { 1.0 };
     let blocks: &[[[f32; LANES]; BLOCK / LANES]] = bytemuck::cast_slice(row);
@@ -109,30 +159,32 @@ fn quantize(isa: Isa, encoding: Encoding, row: &[f32], mut emit: impl FnMut(usiz
             let first = s.shift_right_signed(s.shift_left(both, 16), 16);
             let second = s.shift_right_signed(s.sub_ints(both, first), 16);
             let whole = s.add_ints(first, second);
-            // The one format with a zero point in a long span has two scales in each block.
-            let groups = if span == Span::Super { [first, second] } else { [whole; 2] };
-            let (mut biases, mut pairs) = ([[0; LANES]; 2], [0; LANES]);
-            for group in 0..2 {
-                s.store_ints(
-                    s.shift_left(groups[group], zero.ilog2() as usize),
-                    &mut biases[group],
-                );
-            }
-            s.store_ints(s.pair_shorts(whole, s.exchange(whole, whole, 2)[1]), &mut pairs);
-            let mut cross_biases = [0; LANES];
-            if span == Span::Super {
-                let terms = s.shift_right_signed(s.fold_each(crossed, Fold::IntSum), 1);
-                s.store_ints(s.sub_ints(s.splat_int(0), terms), &mut cross_biases);
+            let terms = if span == Span::Super {
+                let halves = s.pair_shorts(first, second);
+                let crossed = s.shift_right_signed(s.fold_each(crossed, Fold::IntSum), 1);
+                [
+                    s.shift_left(whole, 7),
+                    s.mul_shorts(halves, s.splat_int(HALF_SUM_FACTOR * 0x0001_0001)),
+                    s.pair_shorts(whole, s.exchange(whole, whole, 2)[1]),
+                    s.sub_ints(s.splat_int(0), crossed),
+                ]
+            } else {
+                let sum = s.mul(s.convert(s.sub_ints(s.splat_int(0), whole)), s.load(&scales));
+                [
+                    s.shift_left(whole, 7),
+                    s.shift_left(whole, 4),
+                    s.shift_left(whole, 3),
+                    s.bits(sum),
+                ]
+            };
+            let mut lanes = [[0; LANES]; 4];
+            for term in 0..terms.len() {
+                s.store_ints(terms[term], &mut lanes[term]);
             }
 
             for i in 0..batch.len() {
-                let block = Block {
-                    words: bytemuck::cast(quants[i]),
-                    scale: scales[i],
-                    biases: [biases[0][i], biases[1][i]],
-                    sum_pair: pairs[i],
-                    cross_bias: cross_biases[i],
-                };
+                let terms = [lanes[0][i], lanes[1][i], lanes[2][i], lanes[3][i]];
+                let block = Block { words: bytemuck::cast(quants[i]), scale: scales[i], terms };
                 emit(index * LANES + i, bytemuck::cast_slice(&[block]));
             }
         }

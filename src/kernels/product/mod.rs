@@ -7,11 +7,12 @@ mod cross;
 mod floats;
 mod format;
 mod input;
+mod layout;
 mod row;
-mod spread;
 #[cfg(test)]
 mod tests;
 mod unpack;
+mod widen;
 
 pub use format::Format;
 pub use input::{Encoding, encode};
@@ -31,20 +32,27 @@ pub const MAX_TOKENS: usize = 128;
 /// How many lines ahead the weights are fetched from memory.
 const PREFETCH: usize = 160;
 
-/// The columns in one of GGUF's blocks, which in an input share a scale.
+/// The columns of an input that are encoded together, and share a scale if they have one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Span {
     /// A vector of floats.
-    Lanes,
+    Floats,
+    /// The same, rounded to bfloat16.
+    Bfloats,
     Block,
     /// Eight blocks.
     Super,
 }
 
 impl Span {
+    /// The words that a vector of floats takes.
+    const fn float_words(self) -> usize {
+        if matches!(self, Span::Bfloats) { LANES / 2 } else { LANES }
+    }
+
     const fn columns(self) -> usize {
         match self {
-            Span::Lanes => LANES,
+            Span::Floats | Span::Bfloats => LANES,
             Span::Block => BLOCK,
             Span::Super => 8 * BLOCK,
         }
@@ -91,7 +99,7 @@ impl Tile {
             }),
             vectorize!(isa, |s| {
                 totals.fill(Sums::default());
-                floats::multiply::<_, F>(s, panel, cast_slice(input), totals)
+                floats::multiply::<_, F>(s, panel, input, totals)
             })
         );
     }

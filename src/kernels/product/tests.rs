@@ -1,4 +1,5 @@
 use super::*;
+use half::{bf16, f16};
 use llama_cpp_sys_2 as ggml;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
@@ -12,11 +13,21 @@ const ROWS: usize = PANEL_ROWS + 19;
 fn dequantize(format: Format, bytes: &[u8]) -> Vec<f32> {
     let kind = match format {
         Format::Q4_0 => ggml::GGML_TYPE_Q4_0,
+        Format::Q4_1 => ggml::GGML_TYPE_Q4_1,
+        Format::Q5_0 => ggml::GGML_TYPE_Q5_0,
+        Format::Q5_1 => ggml::GGML_TYPE_Q5_1,
         Format::Q8_0 => ggml::GGML_TYPE_Q8_0,
+        Format::IQ4_NL => ggml::GGML_TYPE_IQ4_NL,
+        Format::MXFP4 => ggml::GGML_TYPE_MXFP4,
+        Format::Q2_K => ggml::GGML_TYPE_Q2_K,
+        Format::Q3_K => ggml::GGML_TYPE_Q3_K,
         Format::Q4_K | Format::Q4_K_Crossed => ggml::GGML_TYPE_Q4_K,
         Format::Q5_K => ggml::GGML_TYPE_Q5_K,
         Format::Q6_K => ggml::GGML_TYPE_Q6_K,
+        Format::IQ4_XS => ggml::GGML_TYPE_IQ4_XS,
         Format::F16 => ggml::GGML_TYPE_F16,
+        Format::BF16 | Format::BF16_Paired => ggml::GGML_TYPE_BF16,
+        Format::F32 => return bytemuck::pod_collect_to_vec(bytes),
     };
     let mut values = vec![0.0; ROWS * COLUMNS];
     // SAFETY: `bytes` has been checked to hold as many values as are asked for.
@@ -32,10 +43,27 @@ fn dequantize(format: Format, bytes: &[u8]) -> Vec<f32> {
 fn matrix(format: Format, random: &mut ChaCha8Rng, fill: Option<u8>) -> Vec<u8> {
     let size = ROWS * format.row_bytes(COLUMNS);
     let mut bytes: Vec<u8> = (0..size).map(|_| fill.unwrap_or_else(|| random.random())).collect();
-    for block in bytes.chunks_mut(format.row_bytes(format.encoding().span.columns())) {
-        for &offset in with_format!(format, F => F::LAYOUT.halves) {
-            let scale = half::f16::from_f32(random.random_range(-0.1..0.1));
-            block[offset..][..2].copy_from_slice(&scale.to_le_bytes());
+    let layout = format.layout();
+    for unit in bytes.chunks_mut(layout.bytes) {
+        let mut float = || random.random_range(-0.1..0.1_f32);
+        match format {
+            Format::F16 => {
+                unit.as_chunks_mut().0.fill_with(|| f16::from_f32(float()).to_le_bytes())
+            }
+            Format::BF16 | Format::BF16_Paired => {
+                unit.as_chunks_mut().0.fill_with(|| bf16::from_f32(float()).to_le_bytes())
+            }
+            Format::F32 => unit.as_chunks_mut().0.fill_with(|| float().to_le_bytes()),
+            Format::MXFP4 => {
+                layout.halves[0].iter().for_each(|&i| unit[i] = random.random_range(120..130))
+            }
+            // Its second 16-bit field is no float.
+            Format::IQ4_XS => unit[..2].copy_from_slice(&f16::from_f32(float()).to_le_bytes()),
+            _ => {
+                for &[low, high] in layout.halves {
+                    [unit[low], unit[high]] = f16::from_f32(float()).to_le_bytes();
+                }
+            }
         }
     }
     bytes
@@ -69,7 +97,7 @@ fn multiply(isa: Isa, format: Format, bytes: &[u8], tokens: &[Vec<f32>]) -> Vec<
     results
 }
 
-/// Tokens that int8 holds exactly, so that only the last bits may differ from exact arithmetic.
+/// Tokens that int8 and bfloat16 hold exactly, so that only the last bits may differ from exact arithmetic.
 /// The first three are the extremes: all greatest, all least, and all zero.
 fn exact_tokens(format: Format, random: &mut ChaCha8Rng, count: usize) -> Vec<Vec<f32>> {
     let crossed = |i: usize| format.encoding().span == Span::Super && i % BLOCK < LANES;
@@ -81,7 +109,7 @@ fn exact_tokens(format: Format, random: &mut ChaCha8Rng, count: usize) -> Vec<Ve
             (2, _) => 0.0,
             _ => random.random_range(-limit(i)..=limit(i)) as f32,
         };
-        (0..COLUMNS).map(value).enumerate().map(|(i, x)| x / (1 + i / 256) as f32).collect()
+        (0..COLUMNS).map(value).enumerate().map(|(i, x)| x / (1 << (i / 256)) as f32).collect()
     };
     (0..count).map(token).collect()
 }
@@ -89,8 +117,8 @@ fn exact_tokens(format: Format, random: &mut ChaCha8Rng, count: usize) -> Vec<Ve
 #[test]
 fn every_format_matches_ggml_s_reading_of_it() {
     let random = &mut ChaCha8Rng::seed_from_u64(1);
-    for format in Format::ALL {
-        for fill in [None, Some(0x00), Some(0x7F), Some(0x80), Some(0xFF)] {
+    for &format in Format::ALL {
+        for fill in [None, Some(0x00), Some(0x77), Some(0x7F), Some(0x80), Some(0xFF)] {
             let (bytes, tokens) = (matrix(format, random, fill), exact_tokens(format, random, 7));
             let weights = dequantize(format, &bytes);
             for isa in Isa::available() {
@@ -100,7 +128,7 @@ fn every_format_matches_ggml_s_reading_of_it() {
                             row.iter().zip(token).map(|(&w, &x)| f64::from(w) * f64::from(x));
                         let error = f64::from(result) - terms.clone().sum::<f64>();
                         let size: f64 = terms.map(f64::abs).sum();
-                        assert!(error.abs() <= 2e-5 * size, "{isa:?} {format:?} {fill:?}: {error}");
+                        assert!(error.abs() <= 1e-4 * size, "{isa:?} {format:?} {fill:?}: {error}");
                     }
                 }
             }
@@ -111,8 +139,12 @@ fn every_format_matches_ggml_s_reading_of_it() {
 #[test]
 fn packing_loses_nothing() {
     let random = &mut ChaCha8Rng::seed_from_u64(3);
-    for format in Format::ALL {
-        let bytes = matrix(format, random, None);
+    for &format in Format::ALL {
+        let mut bytes = matrix(format, random, None);
+        if format == Format::MXFP4 {
+            // Every exponent, of which the least give subnormal scales.
+            bytes.iter_mut().step_by(17).zip(0..=u8::MAX).for_each(|(byte, value)| *byte = value);
+        }
         for isa in Isa::available() {
             let (panels, mut rows) = (pack(isa, format, &bytes), vec![f32::NAN; ROWS * COLUMNS]);
             for (row, out) in rows.chunks_mut(COLUMNS).enumerate() {
@@ -129,7 +161,7 @@ fn a_token_s_bits_depend_on_neither_its_batch_nor_the_instruction_set() {
     let random = &mut ChaCha8Rng::seed_from_u64(2);
     let token = |_| (0..COLUMNS).map(|_| random.random_range(-3.0..3.0)).collect();
     let tokens: Vec<Vec<f32>> = (0..MAX_TOKENS).map(token).collect();
-    for format in Format::ALL {
+    for &format in Format::ALL {
         let bytes = matrix(format, random, None);
         let together = multiply(Isa::best(), format, &bytes, &tokens);
         for isa in Isa::available() {

@@ -126,7 +126,6 @@ impl Isa {
 pub struct Line(pub [i32; LANES]);
 
 /// Operations on vectors of [`LANES`] 32-bit lanes.
-#[allow(dead_code)] // Until the formats that use the newest operations are in.
 pub trait Simd: Copy {
     /// How many such vectors the registers hold.
     const REGISTERS: usize;

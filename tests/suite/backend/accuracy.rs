@@ -9,17 +9,19 @@ use std::ffi::CString;
 use std::path::Path;
 use tokenloom::llama::{Context, ContextOptions, Kernels, Row};
 
-/// Writes the very weights of a quantized file as float32.
+/// A file with every matrix in one type. Float32 keeps the very weights.
 #[allow(unsafe_code)]
-fn widen(from: &Path, to: &Path) {
-    let [from, to] = [from, to].map(|path| CString::new(path.to_str().unwrap()).unwrap());
+fn rewrite(from: &Path, file_type: sys::llama_ftype) -> tempfile::NamedTempFile {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let [from, to] = [from, file.path()].map(|path| CString::new(path.to_str().unwrap()).unwrap());
     // SAFETY: the paths and the parameters outlive the call.
     let status = unsafe {
         let mut params = sys::llama_model_quantize_default_params();
-        (params.ftype, params.allow_requantize) = (sys::LLAMA_FTYPE_ALL_F32, true);
+        (params.ftype, params.allow_requantize, params.pure_) = (file_type, true, true);
         sys::llama_model_quantize(from.as_ptr(), to.as_ptr(), &params)
     };
     assert_eq!(status, 0);
+    file
 }
 
 /// The log-probabilities after each token: first of a prompt, and then of tokens that come singly.
@@ -45,9 +47,7 @@ fn logprobs(path: &Path, kernels: Kernels) -> Vec<Vec<f64>> {
 
 fn check(path: &Path) {
     let stock = logprobs(path, Kernels::Stock);
-    let wide = tempfile::NamedTempFile::new().unwrap();
-    widen(path, wide.path());
-    let exact = logprobs(wide.path(), Kernels::Stock);
+    let exact = logprobs(rewrite(path, sys::LLAMA_FTYPE_ALL_F32).path(), Kernels::Stock);
     let divergence = |other: &[Vec<f64>]| {
         let pairs = exact.iter().flatten().zip(other.iter().flatten());
         pairs.map(|(p, q)| p.exp() * (p - q)).sum::<f64>() / exact.len() as f64
@@ -67,10 +67,24 @@ fn a_real_model() {
 }
 
 #[test]
-fn k_quants() {
-    for quantization in ["q4_k_m", "q5_k_m", "q6_k"] {
-        check(&Tiny { quantization, ..Tiny::new(Kind::Llama) }.path());
+fn every_format() {
+    let tiny = |quantization| Tiny { quantization, ..Tiny::new(Kind::Llama) };
+    let check_ours = |path: &Path| {
+        check(path);
+        let options = ContextOptions { cells: 256, sequences: 1, rows: 8, threads: 1 };
+        let model = load(path, Kernels::Auto);
+        let row = Row { token: 0, sequence: 0, position: 0, wants_logits: true };
+        Context::new(model.clone(), options).unwrap().decode(&[row]).unwrap();
+        assert!(model.is_invariant(), "stock kernels had a product of {}", path.display());
+    };
+    let long = ["q2_k", "q3_k_m", "q4_k_m", "q5_k_m", "q6_k", "iq4_xs"];
+    for quantization in long.into_iter().chain(["q4_1", "q5_0", "q5_1", "iq4_nl", "bf16"]) {
+        check_ours(&tiny(quantization).path());
     }
+    // At this width, the same name stands for Q5_0 and Q8_0.
+    check_ours(&Tiny { width: 96, ..tiny("q4_k_m") }.path());
+    // Left to itself, llama.cpp gives MXFP4 only to experts.
+    check_ours(rewrite(&tiny("f32").path(), sys::LLAMA_FTYPE_MOSTLY_MXFP4_MOE).path());
 }
 
 #[test]

@@ -144,7 +144,7 @@ async fn a_draft_model_changes_no_reply() {
 
 #[tokio::test]
 async fn there_are_no_drafts_where_they_could_change_a_reply() {
-    let setup = Setup::plain(&Tiny { quantization: "f32", ..Tiny::new(Kind::Llama) }.path());
+    let setup = Setup::plain(&Tiny { quantization: "tq2_0", ..Tiny::new(Kind::Llama) }.path());
     let reply = async |speculate| {
         let backend = Setup { speculate, ..setup.clone() }.start().await;
         Reply::of(&backend, request(&[1, 2, 3].repeat(20), 200, 0)).await.tokens
