@@ -50,6 +50,8 @@ mod device;
 
 pub mod kernels;
 
+pub mod pulse;
+
 pub use engine::{Engine, GenerateRequest, Message, Prompt, Sequence};
 
 /// A token's index in the vocabulary.

@@ -5,7 +5,7 @@ use super::draft::Guesses;
 use super::images::{is_stand_in, place};
 use super::request::{Event, FinishReason, GenerationError, Request, Summary, Token};
 use super::state::{Restored, Save};
-use super::telemetry::InTransit;
+use super::telemetry::{self, InTransit, Pace};
 use crate::TokenId;
 use crate::decode::{Choice, ReplyText, Sampler};
 use crate::llama::{Context, Model, Tile, Vocab};
@@ -100,6 +100,7 @@ impl Submission {
             dropped_tokens: 0,
             queued,
             started: None,
+            pace: Pace::new(queued),
             permit: request.permit,
         };
         let scope = match request.bypasses_cache {
@@ -137,6 +138,7 @@ pub struct Job {
     dropped_tokens: usize,
     queued: Instant,
     started: Option<Instant>,
+    pace: Pace,
     permit: Option<OwnedSemaphorePermit>,
 }
 
@@ -172,8 +174,11 @@ impl Job {
         self.prompt_tokens + self.generated_tokens - self.dropped_tokens
     }
 
-    pub fn mark_started(&mut self) {
-        self.started.get_or_insert_with(Instant::now);
+    pub fn mark_started(&mut self, cached_tokens: usize) {
+        self.started.get_or_insert_with(|| {
+            telemetry::count_prompt(self.prompt_tokens, cached_tokens);
+            Instant::now()
+        });
         // If it is still here, the prefix cache had the same.
         self.restored = None;
     }
@@ -213,6 +218,7 @@ impl Job {
     fn spell(&mut self, choice: Choice, vocab: &Vocab) -> (Token, Option<FinishReason>) {
         let Choice { token: id, logprob, top } = choice;
         self.generated_tokens += 1;
+        self.pace.token();
         let (special, bytes) = (vocab.is_special(id), vocab.bytes(id));
         let opens = std::mem::take(&mut self.drops_space);
         let bytes = bytes.strip_prefix(b" ").filter(|_| opens).unwrap_or(bytes);

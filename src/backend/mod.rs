@@ -8,9 +8,10 @@ mod job;
 mod request;
 mod shift;
 pub mod state;
-mod telemetry;
+pub(crate) mod telemetry;
 mod texts;
 mod thread;
+mod watchdog;
 mod waves;
 mod worker;
 
@@ -33,6 +34,7 @@ use texts::Order;
 use thread::Message;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::UnboundedReceiverStream;
+use watchdog::Watchdog;
 
 /// A reply: tokens, then one [`Event::End`] or one error. Dropping it cancels the request.
 pub type EventStream = UnboundedReceiverStream<Result<Event, GenerationError>>;
@@ -101,6 +103,7 @@ pub struct LlamaBackend {
     /// All but replies go straight here. For texts, a wait could take longer than their pass.
     worker: mpsc::UnboundedSender<Message>,
     images: Detour,
+    watchdog: Watchdog,
 }
 
 impl LlamaBackend {
@@ -111,10 +114,10 @@ impl LlamaBackend {
         fit: Fit,
         batching: Batching,
     ) -> Result<LlamaBackend, StartError> {
-        let worker = thread::spawn(model, draft_model, fit, batching).await?;
+        let (worker, watchdog) = thread::spawn(model, draft_model, fit, batching).await?;
         let (submissions, arrivals) = mpsc::unbounded_channel();
         tokio::spawn(batcher::run(arrivals, worker.clone(), STEP_ROWS, batching.timeout));
-        Ok(LlamaBackend { submissions, images: Detour::new(worker.clone()), worker })
+        Ok(LlamaBackend { submissions, images: Detour::new(worker.clone()), worker, watchdog })
     }
 }
 
@@ -138,7 +141,7 @@ impl Backend for LlamaBackend {
 
     async fn health(&self, _current_health: bool) -> bool {
         // The batcher ends with the worker, and closes the channel.
-        !self.submissions.is_closed()
+        !self.submissions.is_closed() && !self.watchdog.is_stuck()
     }
 
     fn start_health(&self) -> bool {

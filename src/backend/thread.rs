@@ -5,11 +5,13 @@ use super::cache::CacheCall;
 use super::images::ImageOrder;
 use super::job::Submission;
 use super::texts::{Order, Texts};
+use super::watchdog::Watchdog;
 use super::waves::Waves;
 use super::worker::Worker;
 use super::{Batching, StartError};
 use crate::llama::{Model, Role};
 use crate::model::fit::Fit;
+use crate::pulse::{self, Pulse};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::thread;
@@ -38,24 +40,25 @@ pub trait Generator {
     fn rest(&self) {}
 }
 
-/// Starts the thread, and returns its inbox once the model is warm.
+/// Starts the thread, and returns its inbox and its watchdog once the model is warm.
 pub async fn spawn(
     model: Arc<Model>,
     draft_model: Option<Arc<Model>>,
     fit: Fit,
     batching: Batching,
-) -> Result<mpsc::UnboundedSender<Message>, StartError> {
+) -> Result<(mpsc::UnboundedSender<Message>, Watchdog), StartError> {
     let (sender, inbox) = mpsc::unbounded_channel();
     let (report, started) = oneshot::channel();
     let work = move || match Work::new(model, draft_model, fit, batching) {
         Ok(work) => {
-            let _ = report.send(Ok(sender));
+            let _ = report.send(Ok(Pulse::of_this_thread()));
             work.run(inbox);
         }
         Err(error) => drop(report.send(Err(error))),
     };
     thread::Builder::new().name("worker".into()).spawn(work).or(Err(StartError::WorkerStopped))?;
-    started.await.unwrap_or(Err(StartError::WorkerStopped))
+    let pulse = started.await.unwrap_or(Err(StartError::WorkerStopped))?;
+    Ok((sender, Watchdog::start(pulse)))
 }
 
 struct Work {
@@ -91,7 +94,7 @@ impl Work {
     fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
         loop {
             if self.is_idle() && self.images.is_empty() {
-                let Some(message) = inbox.blocking_recv() else { return };
+                let Some(message) = pulse::rest(|| inbox.blocking_recv()) else { return };
                 self.accept(message);
             }
             match self.images.pop_front() {
@@ -112,6 +115,7 @@ impl Work {
     }
 
     fn turn(&mut self, inbox: &mut mpsc::UnboundedReceiver<Message>) {
+        pulse::beat();
         while let Ok(message) = inbox.try_recv() {
             self.accept(message);
         }

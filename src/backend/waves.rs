@@ -66,7 +66,7 @@ impl Waves {
         // Touches every weight, and has llama.cpp size its buffers for a full wave.
         let tokens = &vec![0; WAVE_TOKENS.min(rows)];
         context.encode(&[Source { sequence: 0, tokens, decoded: 0 }], None)?;
-        context.decode(&[Row { token: 0, sequence: 0, position: 0, wants_logits: true }])?;
+        context.decode(&[Row::PROBE])?;
         context.clear(0);
 
         let (waiting, running, load) = Default::default();
@@ -101,7 +101,7 @@ impl Waves {
             && let Some(slot) = slots.find(|&slot| self.running.iter().all(|r| r.slot != slot))
             && let Some(mut reply) = self.waiting.pop_front()
         {
-            reply.sequence.job.mark_started();
+            reply.sequence.job.mark_started(0);
             self.running.push(Reply { slot, ..reply });
         }
         self.running.len() - before
@@ -161,10 +161,9 @@ impl Waves {
     }
 
     fn report_load(&mut self) {
-        let grown =
-            |Reply { sequence, .. }: &Reply| sequence.tokens.len() + sequence.job.tokens_left();
-        let tokens = self.running.iter().map(grown).sum();
-        self.load.report(self.waiting.len(), self.running.len(), tokens);
+        let pool_use = (self.cells() as f64 / self.fit.pool_tokens as f64).min(1.0);
+        let running = self.running.iter().map(|reply| &reply.sequence);
+        self.load.report_replies(self.waiting.len(), running, pool_use);
     }
 }
 

@@ -161,7 +161,7 @@ impl Worker {
         let mut rows = Vec::new();
         for &Chunk { slot, ref positions, first_output } in chunks {
             let sequence = self.scheduler.sequence(slot);
-            sequence.job.mark_started();
+            sequence.job.mark_started(sequence.cached_tokens());
             let tokens = sequence.tokens[positions.start..].iter().chain(&sequence.draft);
             rows.extend(positions.clone().zip(tokens).map(|(position, &token)| Row {
                 token,
@@ -210,7 +210,7 @@ impl Worker {
     }
 
     fn report_load(&mut self) {
-        let tokens = self.scheduler.sequences().map(|s| s.tokens.len() + s.job.tokens_left()).sum();
-        self.load.report(self.scheduler.waiting(), self.scheduler.running(), tokens);
+        let scheduler = &self.scheduler;
+        self.load.report_replies(scheduler.waiting(), scheduler.sequences(), scheduler.pool_use());
     }
 }

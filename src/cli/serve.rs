@@ -3,79 +3,96 @@
 use super::flags::Args;
 use super::telemetry;
 use crate::engine::{Engine, Loaded};
-use crate::router::{self, Metrics};
+use crate::router::{self, Front, Metrics};
 use anyhow::{Result, anyhow, bail};
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
-use tokio::net::TcpSocket;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::oneshot;
 use tokio::{task, time};
 
 /// Connections that the kernel holds until they are accepted.
 const BACKLOG: u32 = 1024;
 
 pub async fn run(args: Args) -> Result<()> {
+    // First, since the kernel drops a signal for which PID 1 has no handler.
+    let mut signals = Signals::new()?;
     args.inert.warn();
-    let signals = count_signals()?;
-    // Bound now, to report a taken port at once; opened last, since probes take that for ready.
     let address = args.network.address();
-    let cannot_listen = |error| anyhow!("cannot listen on {address}: {error}");
-    let socket = bind(address).map_err(cannot_listen)?;
-    let routes = tokio::select! {
-        routes = load(&args) => routes?,
-        () = nth_signal(signals.clone(), 1) => return Ok(()),
-    };
-    let listener = socket.listen(BACKLOG).map_err(cannot_listen)?;
-    tracing::info!("Listening on http://{}", listener.local_addr()?);
+    let listener = listen(address).map_err(|why| anyhow!("cannot listen on {address}: {why}"))?;
+    let address = listener.local_addr()?;
+    let (front, (close, closed)) = (Front::new(args.router())?, oneshot::channel::<()>());
+    let routes = telemetry::trace(front.routes());
+    let server = tokio::spawn(router::serve(listener, routes, async { _ = closed.await }));
+    tracing::info!("Answering probes on http://{address} while the model loads");
 
-    let first_signal = nth_signal(signals.clone(), 1);
-    let stop = async {
-        first_signal.await;
-        tracing::info!("Finishing the open requests; another signal stops at once");
+    let args = Arc::new(args);
+    let (engine, metrics) = tokio::select! {
+        loaded = load(args.clone()) => loaded?,
+        _ = signals.next() => return Ok(()),
     };
-    let overdue = async {
-        nth_signal(signals.clone(), 1).await;
-        time::sleep(Duration::from_secs(args.network.graceful_termination_timeout.into())).await;
+    front.open(engine, metrics);
+    tracing::info!("Ready. Listening on http://{address}");
+
+    // Load balancers take a while to notice. A person at a terminal has none, and waits.
+    let is_interrupt = signals.next().await == SignalKind::interrupt();
+    let delay = if is_interrupt { 0 } else { args.network.shutdown_delay };
+    front.drain();
+    tracing::info!(
+        "Closing the port in {delay} s, and then finishing the open requests; another signal stops \
+         at once"
+    );
+    let drained = async {
+        time::sleep(Duration::from_secs(delay.into())).await;
+        drop(close);
+        let limit = Duration::from_secs(args.network.graceful_termination_timeout.into());
+        time::timeout(limit, server).await
     };
     tokio::select! {
-        served = router::serve(listener, routes, stop) => Ok(served?),
-        () = overdue => bail!("requests were still open after --graceful-termination-timeout"),
-        () = nth_signal(signals.clone(), 2) => bail!("stopped with requests open"),
+        drained = drained => match drained {
+            Ok(served) => Ok(served??),
+            Err(_) => bail!("requests were still open after --graceful-termination-timeout"),
+        },
+        _ = signals.next() => bail!("stopped by a second signal"),
     }
 }
 
-async fn load(args: &Args) -> Result<axum::Router> {
-    let options = args.engine()?;
-    let located = args.load.source().locate().await?;
+/// Whatever reads a file is on another thread, since this one answers the probes.
+async fn load(args: Arc<Args>) -> Result<(Engine, Metrics)> {
+    let source = args.load.source();
+    let options = task::spawn_blocking(move || args.engine()).await??;
+    let located = source.locate().await?;
     let loaded = task::spawn_blocking(|| Loaded::open(located, options)).await??;
-    let metrics = Metrics::install(loaded.fit)?;
-    let routes = router::routes(Engine::start(loaded).await?, metrics, args.router());
-    Ok(telemetry::trace(routes))
+    let metrics = Metrics::install(&loaded)?;
+    Ok((Engine::start(loaded).await?, metrics))
 }
 
-fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
-    Ok(socket)
+    socket.listen(BACKLOG)
 }
 
-/// How many times SIGINT or SIGTERM has come.
-fn count_signals() -> io::Result<watch::Receiver<usize>> {
-    let (sender, count) = watch::channel(0);
-    for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
-        let (mut signals, sender) = (signal(kind)?, sender.clone());
-        tokio::spawn(async move {
-            while signals.recv().await.is_some() {
-                sender.send_modify(|count| *count += 1);
-            }
-        });
+/// Those that ask the server to stop.
+struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl Signals {
+    fn new() -> io::Result<Signals> {
+        let interrupt = signal(SignalKind::interrupt())?;
+        Ok(Signals { interrupt, terminate: signal(SignalKind::terminate())? })
     }
-    Ok(count)
-}
 
-async fn nth_signal(mut signals: watch::Receiver<usize>, n: usize) {
-    let _ = signals.wait_for(|&count| count >= n).await;
+    async fn next(&mut self) -> SignalKind {
+        tokio::select! {
+            _ = self.interrupt.recv() => SignalKind::interrupt(),
+            _ = self.terminate.recv() => SignalKind::terminate(),
+        }
+    }
 }

@@ -3,7 +3,8 @@
 use super::batch::Batch;
 use super::placement::Lags;
 use super::{Error, Model, Placed, log, sys};
-use crate::TokenId;
+use crate::{TokenId, pulse};
+use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 use std::slice;
 use std::sync::Arc;
@@ -28,6 +29,11 @@ pub struct Row {
     /// A sequence's positions count up from 0, with no gaps.
     pub position: usize,
     pub wants_logits: bool,
+}
+
+impl Row {
+    /// A step that any model can take, to warm it up or to measure it.
+    pub const PROBE: Row = Row { token: 0, sequence: 0, position: 0, wants_logits: true };
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -75,6 +81,7 @@ impl Context {
         (params.n_threads, params.n_threads_batch) = (threads as i32, threads as i32);
         params.kv_unified = true;
         params.no_perf = true;
+        params.abort_callback = Some(after_node);
         model.settings.apply_to_context(&mut params);
         adjust(&mut params);
 
@@ -131,8 +138,7 @@ impl Context {
     /// into memory, and settles how our kernels lay out the pool.
     pub fn warm_up(&mut self) -> Result<(), DecodeError> {
         if !self.is_warm {
-            let step =
-                self.decode(&[Row { token: 0, sequence: 0, position: 0, wants_logits: true }]);
+            let step = self.decode(&[Row::PROBE]);
             self.truncate(0, 0);
             step?;
         }
@@ -278,6 +284,12 @@ impl Context {
         // SAFETY: only reads the context. The calls that take the result accept null.
         unsafe { sys::llama_get_memory(self.raw.as_ptr()) }
     }
+}
+
+/// Stock kernels ask this after each node, on the calling thread, whether to give up.
+extern "C" fn after_node(_: *mut c_void) -> bool {
+    pulse::beat();
+    false
 }
 
 impl Drop for Context {

@@ -110,9 +110,8 @@ impl Needs {
 fn measure_state(model: &Arc<Model>) -> Result<u64, llama::Error> {
     let options = ContextOptions { cells: POOL_STEP, sequences: 1, rows: 1, threads: 1 };
     let mut context = Context::new(model.clone(), options)?;
-    let row = Row { token: 0, sequence: 0, position: 0, wants_logits: true };
     let failed = |cause| llama::Error::Context { cells: POOL_STEP, cause };
-    context.decode(&[row]).map_err(|error| failed(error.to_string()))?;
+    context.decode(&[Row::PROBE]).map_err(|error| failed(error.to_string()))?;
     Ok(context.export_size(0) as u64)
 }
 

@@ -1,13 +1,12 @@
 //! Who may call: holders of the API key, and pages of the listed origins.
 
+use super::failure::in_any_dialect;
 use crate::backend::CacheScope;
-use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use serde_json::json;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 /// A hash, which compares in constant time and shows nothing when it is printed.
@@ -46,15 +45,8 @@ pub async fn guard(State(key): State<Option<ApiKey>>, call: Request, next: Next)
         return next.run(call).await;
     }
     let (message, kind) = ("The API key is missing or wrong", "authentication_error");
-    let error = if call.uri().path().starts_with("/v1/") {
-        // OpenAI's shape and Anthropic's at once.
-        let error =
-            json!({"message": message, "type": kind, "param": null, "code": "invalid_api_key"});
-        json!({"type": "error", "error": error})
-    } else {
-        json!({"error": message, "error_type": kind})
-    };
-    (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], Json(error)).into_response()
+    let error = in_any_dialect(call.uri(), message, kind, "invalid_api_key");
+    (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], error).into_response()
 }
 
 /// Without origins it allows nothing, so browsers keep other sites' pages out.

@@ -4,7 +4,9 @@ use crate::backend::GenerationError;
 use crate::backend::state::StateError;
 use crate::decode::ChoiceError;
 use crate::engine::{Error, Invalid};
-use axum::http::StatusCode;
+use axum::Json;
+use axum::http::{StatusCode, Uri};
+use serde_json::{Value, json};
 use std::fmt::Display;
 
 #[derive(Debug, thiserror::Error)]
@@ -71,6 +73,17 @@ impl Failure {
             Failure::Engine(Error::Panicked) | Failure::Incomplete => Cause::Incomplete,
         }
     }
+}
+
+/// The body of a refusal that is made before a call has reached its dialect.
+pub fn in_any_dialect(uri: &Uri, message: &str, kind: &str, code: &str) -> Json<Value> {
+    Json(if uri.path().starts_with("/v1/") {
+        // OpenAI's shape and Anthropic's at once.
+        let error = json!({"message": message, "type": kind, "param": null, "code": code});
+        json!({"type": "error", "error": error})
+    } else {
+        json!({"error": message, "error_type": kind})
+    })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,6 +9,7 @@ mod data;
 mod docs;
 mod encode;
 mod failure;
+mod front;
 mod grammar;
 mod metrics;
 mod openai;
@@ -20,14 +21,14 @@ mod tgi;
 mod transcript;
 
 pub use access::ApiKey;
+pub use front::Front;
 pub use metrics::Metrics;
 
 use crate::engine::Engine;
 use axum::Router;
-use axum::extract::{DefaultBodyLimit, Request};
-use axum::http::{HeaderValue, Method, Uri};
-use axum::middleware::{Next, from_fn_with_state};
-use axum::response::Response;
+use axum::extract::DefaultBodyLimit;
+use axum::http::HeaderValue;
+use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use std::io;
@@ -77,7 +78,6 @@ impl Default for Options {
 /// What all handlers share.
 struct App {
     engine: Engine,
-    metrics: Metrics,
     options: Options,
 }
 
@@ -90,12 +90,12 @@ impl App {
 
 type State = axum::extract::State<Arc<App>>;
 
-/// Every route.
-pub fn routes(engine: Engine, metrics: Metrics, options: Options) -> Router {
+/// The routes that need the model. [`Front`] has the others.
+fn api(engine: Engine, options: Options) -> Router {
     let usual_limit = if engine.loaded().takes_images() { 32_000_000 } else { 2_000_000 };
-    let app = Arc::new(App { engine, metrics, options });
+    let app = Arc::new(App { engine, options });
     let options = &app.options;
-    let routes = Router::new()
+    Router::new()
         .route("/", post(tgi::root))
         .route("/generate", post(tgi::generate))
         .route("/generate_stream", post(tgi::generate_stream))
@@ -118,42 +118,14 @@ pub fn routes(engine: Engine, metrics: Metrics, options: Options) -> Router {
         .route("/states", get(state::list))
         .route("/states/{*name}", get(state::show).delete(state::delete))
         .route("/cache", get(state::cache).delete(state::clear_cache))
-        // The key guards the routes above. Probes and scrapers have none.
+        // The key guards the routes above.
         .route_layer(from_fn_with_state(options.api_key, access::guard))
-        .route("/", get(status::health))
-        .route("/health", get(status::health))
-        .route("/ping", get(status::health))
         .route("/v1/models", get(status::models))
         .route("/info", get(status::info))
-        .route("/metrics", get(status::metrics))
         .fallback(openai::not_found)
         .layer(DefaultBodyLimit::max(options.payload_limit.unwrap_or(usual_limit)))
         .with_state(app.clone())
-        .merge(docs::routes());
-    // A second router, since a layer of the first would run after the route is chosen.
-    Router::new()
-        .fallback_service(routes)
-        .layer(from_fn_with_state(app.clone(), localize))
-        .layer(access::cors(&options.cors_origins))
-}
-
-/// Applies the names that the hosting platform has for our routes and its hardware.
-async fn localize(app: State, mut call: Request, next: Next) -> Response {
-    let Options { predict_route, health_route, compute_type, .. } = &app.options;
-    for (method, alias, path) in
-        [(Method::POST, predict_route, "/vertex"), (Method::GET, health_route, "/health")]
-    {
-        if call.method() == method && alias.as_deref() == Some(call.uri().path()) {
-            *call.uri_mut() = Uri::from_static(path);
-        }
-    }
-    let mut reply = next.run(call).await;
-    if let Some(name) = compute_type
-        && let Some(header) = reply.headers_mut().get_mut("x-compute-type")
-    {
-        header.clone_from(name);
-    }
-    reply
+        .merge(docs::routes())
 }
 
 /// Serves until `stop` resolves, and then until the open requests have their replies.

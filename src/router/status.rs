@@ -1,18 +1,8 @@
-//! The routes that describe the server. None waits for the model.
+//! The routes that describe the model and the limits. None waits for the worker.
 
 use super::State;
 use axum::Json;
-use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-
-pub async fn health(app: State) -> Response {
-    if app.engine.is_healthy().await {
-        return ().into_response();
-    }
-    let error = json!({"error": "unhealthy", "error_type": "healthcheck"});
-    (StatusCode::SERVICE_UNAVAILABLE, Json(error)).into_response()
-}
 
 pub async fn info(app: State) -> Json<Value> {
     let model = app.engine.loaded();
@@ -40,8 +30,4 @@ pub async fn models(app: State) -> Json<Value> {
     let entry = |id| json!({"id": id, "object": "model", "created": 0, "owned_by": model.name});
     let data: Vec<_> = [&model.name].into_iter().chain(&model.adapters).map(entry).collect();
     Json(json!({"object": "list", "data": data}))
-}
-
-pub async fn metrics(app: State) -> String {
-    app.metrics.render()
 }

@@ -8,10 +8,10 @@ mod pool;
 #[cfg(test)]
 mod simulation;
 
-pub use pool::{Memory, Restore, Scope, Slot, TIED, Usage};
+pub use pool::{BLOCK, Memory, Restore, Scope, Slot, TIED, Usage};
 
 use crate::TokenId;
-use pool::{BLOCK, Hit, Pool, cacheable};
+use pool::{Hit, Pool, cacheable};
 use std::collections::VecDeque;
 use std::ops::Range;
 
@@ -157,8 +157,13 @@ impl<J> Scheduler<J> {
     }
 
     /// Those that are running.
-    pub fn sequences(&self) -> impl Iterator<Item = &Sequence<J>> {
+    pub fn sequences(&self) -> impl ExactSizeIterator<Item = &Sequence<J>> {
         self.running.iter().map(|running| &running.sequence)
+    }
+
+    /// The part of the pool that running sequences hold, from 0 to 1.
+    pub fn pool_use(&self) -> f64 {
+        (self.pool.pinned(Hit::default()) * BLOCK) as f64 / self.capacity.cells as f64
     }
 
     /// The sequences that lack only the next token, and so could check a draft.

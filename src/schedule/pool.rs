@@ -124,11 +124,14 @@ impl Pool {
     /// Whether a sequence of `length` would fit, with `spare` blocks left, if the cache gave way.
     pub fn has_room(&self, hit: Hit, length: usize, spare: usize) -> bool {
         let needed = length.div_ceil(BLOCK) - hit.length / BLOCK + spare;
-        needed <= self.free_blocks || {
-            let running = self.entries.iter().filter(|entry| entry.state == Use::Running);
-            let pinned = running.flat_map(|entry| &entry.blocks).chain(self.blocks_of(hit));
-            pinned.map(Rc::as_ptr).collect::<HashSet<_>>().len() + needed <= self.blocks
-        }
+        needed <= self.free_blocks || self.pinned(hit) + needed <= self.blocks
+    }
+
+    /// The blocks that cannot give way: those of the running sequences, and of `hit`.
+    pub fn pinned(&self, hit: Hit) -> usize {
+        let running = self.entries.iter().filter(|entry| entry.state == Use::Running);
+        let pinned = running.flat_map(|entry| &entry.blocks).chain(self.blocks_of(hit));
+        pinned.map(Rc::as_ptr).collect::<HashSet<_>>().len()
     }
 
     /// Starts a sequence of `length` tokens for which there [is room](Self::has_room).

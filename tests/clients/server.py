@@ -9,12 +9,13 @@ from threading import Thread
 
 BINARY = Path(__file__).parents[2] / "target/release/tokenloom"
 FLAGS = "--model-id HuggingFaceTB/SmolLM2-135M-Instruct --port 0 --n-threads 1 --hostname 127.0.0.1"
+QUICK_STOP = "--shutdown-delay 0 --graceful-termination-timeout 1"
 
 
 @contextmanager
 def serve(*flags: str) -> Iterator[tuple[str, list[str]]]:
     """Yields the URL and the lines of the log, which is whole once the block has ended."""
-    command = [str(BINARY), *FLAGS.split(), "--graceful-termination-timeout", "1", *flags]
+    command = [str(BINARY), *FLAGS.split(), *QUICK_STOP.split(), *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr is not None
         log: list[str] = []
@@ -23,10 +24,10 @@ def serve(*flags: str) -> Iterator[tuple[str, list[str]]]:
         try:
             for line in server.stderr:
                 log.append(line)
-                if listening := re.search(r"Listening on (http://[\d.:]+)", line):
+                if listening := re.search(r"Ready. Listening on (http://[\d.:]+)", line):
                     break
             else:
-                raise RuntimeError("the server ended before it listened:\n" + "".join(log))
+                raise RuntimeError("the server ended before it was ready:\n" + "".join(log))
             reader.start()
             yield listening[1], log
         finally:

@@ -56,7 +56,7 @@ impl Detour {
     async fn encode(&self, images: &[Shown]) -> Result<(), GenerationError> {
         for image in images {
             image.picture.tiles.get_or_try_init(|| self.encode_anew(image)).await?;
-            counter!("tokenloom_images").increment(1);
+            counter!("tokenloom_images_total").increment(1);
         }
         Ok(())
     }
@@ -86,7 +86,7 @@ impl ImageOrder {
             !self.reply.is_closed()
         });
         if let Some(outcome) = outcome.transpose() {
-            counter!("tokenloom_images_encoded").increment(1);
+            counter!("tokenloom_images_encoded_total").increment(1);
             histogram!("tokenloom_image_encoding_duration").record(began.elapsed());
             let _ = self.reply.send(outcome);
         }

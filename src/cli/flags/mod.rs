@@ -168,7 +168,10 @@ pub struct NetworkArgs {
     /// An origin whose pages may call, or *
     #[arg(long, env, value_name = "ORIGIN", value_delimiter = ',')]
     cors_allow_origin: Vec<HeaderValue>,
-    /// How long open requests may take after SIGTERM
+    /// How long new requests are still taken after SIGTERM, while load balancers catch up
+    #[arg(long, env, value_name = "SECONDS", default_value_t = 5)]
+    pub shutdown_delay: u32,
+    /// How long open requests may take after that
     #[arg(long, env, value_name = "SECONDS", default_value_t = 90)]
     pub graceful_termination_timeout: u32,
     /// What the x-compute-type header says [default: cpu+optimized]

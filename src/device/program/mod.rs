@@ -160,6 +160,7 @@ impl Program {
             self.crew.wait_for(tasks.start, || self.isa.prefetch(ahead.next().unwrap_or_default()));
             // SAFETY: the crew has seen the earlier stages end, and hands out each task once.
             self.crew.work(tasks, thread, |task| unsafe { stage.run(task, shared, scratch) });
+            crate::pulse::beat();
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod finishing;
+mod health;
 mod invariance;
 
 use std::path::Path;

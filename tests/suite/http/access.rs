@@ -34,7 +34,8 @@ fn the_exact_key_opens_every_working_route() {
             assert_eq!(post(right).status, 200, "{path}");
         }
     }
-    for path in ["/", "/health", "/ping", "/info", "/metrics", "/v1/models", "/docs"] {
+    let probes = ["/", "/health", "/ping", "/readyz", "/livez", "/metrics"];
+    for path in probes.into_iter().chain(["/info", "/v1/models", "/docs"]) {
         assert_eq!(server.get(path).status, 200, "{path}");
     }
 }

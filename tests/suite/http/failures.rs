@@ -10,7 +10,7 @@ use std::sync::Arc;
 use tokenloom::backend::{Backend, Event, EventStream, GenerationError, Request, Token};
 use tokenloom::engine::{Engine, Loaded, Options};
 use tokenloom::model::Source;
-use tokenloom::router::{self, Metrics};
+use tokenloom::router::{self, Front, Metrics};
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 use tokio::sync::mpsc;
@@ -56,17 +56,21 @@ fn each_dialect_reports_a_failed_generation_and_a_dead_worker() {
         let runtime = Runtime::new().unwrap();
         let address = runtime.block_on(async {
             let engine = Engine::with_backend(loaded, Arc::new(Failing(error)));
-            let routes = router::routes(engine, Metrics::default(), router::Options::default());
+            let front = Front::new(router::Options::default()).unwrap();
+            front.open(engine, Metrics::default());
             let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
             let address = listener.local_addr().unwrap();
-            tokio::spawn(router::serve(listener, routes, pending()));
+            tokio::spawn(router::serve(listener, front.routes(), pending()));
             address
         });
         let post = |path: &str, body: Value| {
             let call = agent.post(format!("http://{address}{path}")).header(JSON.0, JSON.1);
             Answer::from(call.send(body.to_string()).unwrap())
         };
-        assert_eq!(agent.get(format!("http://{address}/health")).call().unwrap().status(), health);
+        for probe in ["health", "readyz", "livez"] {
+            let answer = agent.get(format!("http://{address}/{probe}")).call().unwrap();
+            assert_eq!(answer.status(), health);
+        }
         for (path, call, status, whole, streamed) in [
             ("/", generate("Hi", json!({})), status, kind, kind),
             (CHAT, chat("Hi", json!({})), 500, "server_error", "server_error"),

@@ -8,7 +8,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::thread::{self, JoinHandle};
 
-const ENCODED: &str = "tokenloom_images_encoded";
+const ENCODED: &str = "tokenloom_images_encoded_total";
 
 fn start(flags: &[&str]) -> Server {
     let projector = Sight::Qwen.projector();

@@ -11,6 +11,7 @@ mod images;
 mod messages;
 mod openai;
 mod operations;
+mod probes;
 mod responses;
 mod samplers;
 mod states;

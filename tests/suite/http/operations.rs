@@ -1,14 +1,14 @@
 use super::{CHAT, COMPLETIONS, chat, generate};
 use crate::support::models::{SMOLLM, locate, smollm};
-use crate::support::server::{Answer, JSON, Server, signal, tokenloom};
+use crate::support::server::{Answer, JSON, Server, tokenloom};
 use crate::support::tiny::{Kind, Tiny};
 use serde_json::json;
-use std::io::{BufRead, BufReader, Write};
+use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 use tokenloom::model::Source;
 
 /// Keeps a short request waiting for company, for longer than any test.
-const HOLD: [&str; 2] = ["--batch-timeout", "3600000"];
+pub const HOLD: [&str; 2] = ["--batch-timeout", "3600000"];
 
 #[test]
 fn flags_and_variables_show_in_info() {
@@ -166,22 +166,6 @@ fn a_request_joins_a_running_batch() {
     server.post("/generate", &generate("b", json!({}))).ok();
     assert_eq!(server.metric("tgi_batch_concat{reason=\"chunking\"}"), Some(1.0));
     assert_eq!(server.metric("tgi_batch_current_size"), Some(1.0));
-}
-
-#[test]
-fn a_signal_ends_the_wait_for_a_model() {
-    let silent_hub = TcpListener::bind("127.0.0.1:0").unwrap();
-    let home = tempfile::tempdir().unwrap();
-    let mut command = tokenloom();
-    command.env("HF_ENDPOINT", format!("http://{}", silent_hub.local_addr().unwrap()));
-    command.env("HF_HOME", home.path()).env("HF_MODEL_ID", "a/b").env("HF_API_TOKEN", "hf_old");
-    let mut process = command.env("PORT", "0").spawn().unwrap();
-    let (asking, _) = silent_hub.accept().unwrap();
-    let head = BufReader::new(&asking).lines().map(Result::unwrap).take_while(|l| !l.is_empty());
-    let head = head.collect::<String>();
-    signal(&process, "TERM");
-    assert_eq!(process.wait().unwrap().code(), Some(0));
-    assert!(head.contains("/a/b") && head.contains("Bearer hf_old"), "{head}");
 }
 
 #[test]

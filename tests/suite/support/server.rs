@@ -54,14 +54,24 @@ impl Server {
         })
     }
 
+    /// Returns once it is ready.
     pub fn spawn(command: &mut Command) -> Server {
+        Server::spawn_until(command, "Listening on http://")
+    }
+
+    /// Returns once the port is open, while the model is still to come.
+    pub fn loading(command: &mut Command) -> Server {
+        Server::spawn_until(command, "Answering probes on http://")
+    }
+
+    fn spawn_until(command: &mut Command, before_address: &str) -> Server {
         let command = command.env("PORT", "0").env("N_THREADS", "1").stderr(Stdio::piped());
-        let mut process = command.spawn().unwrap();
+        let mut process = command.env("SHUTDOWN_DELAY", "0").spawn().unwrap();
         let (mut stderr, mut log) = (BufReader::new(process.stderr.take().unwrap()), String::new());
         let address = loop {
             assert!(stderr.read_line(&mut log).unwrap() > 0, "the server ended:\n{log}");
-            if let Some((_, address)) = log.split_once("Listening on http://") {
-                break address.trim().to_owned();
+            if let Some((_, address)) = log.split_once(before_address) {
+                break address.split_whitespace().next().unwrap().to_owned();
             }
         };
         let log = thread::spawn(move || stderr.read_to_string(&mut log).map(|_| log).unwrap());
