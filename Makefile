@@ -6,6 +6,7 @@ TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 VENV := target/venv
 KUBERNETES ?= target/kubernetes
+ARM := aarch64-unknown-linux-gnu
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
@@ -19,7 +20,7 @@ define apt-install
 		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $$missing; }
 endef
 
-.PHONY: run build install test test-chart lint tools
+.PHONY: run build install test test-chart test-neon lint tools
 
 run: build
 	target/release/tokenloom --model-id $(MODEL_ID) --port $(PORT)
@@ -39,6 +40,17 @@ test: lint
 
 test-chart: $(KUBERNETES)
 	PATH="$(abspath $<)/bin:$$PATH" tests/chart.sh
+
+# The kernels' unit tests on an emulated Graviton 2, from an x86 machine.
+test-neon: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc
+test-neon: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := \
+	qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu
+test-neon: export CARGO_TARGET_DIR ?= $(abspath target/kernels)
+test-neon: tools
+	$(call apt-install,gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)
+	test -d "$$(rustc --print target-libdir --target $(ARM))" || rustup target add $(ARM)
+	cd tests/kernels && cargo clippy --release --locked --target $(ARM) --all-targets -- -D warnings
+	cd tests/kernels && cargo test --release --locked --target $(ARM)
 
 lint: tools $(VENV)/installed
 	{ cargo fmt --version && cargo clippy --version; } >/dev/null || rustup component add rustfmt clippy

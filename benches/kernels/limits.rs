@@ -1,6 +1,6 @@
 //! The fastest that a core can read memory, and multiply bytes.
 
-use std::arch::x86_64::*;
+use std::arch::asm;
 use std::hint::black_box;
 use tokenloom::kernels::{Isa, Line};
 
@@ -10,45 +10,43 @@ const CHAINS: usize = 12;
 const STEPS: usize = 4_000_000;
 
 pub fn read(lines: &[Line]) {
-    #[target_feature(enable = "avx2")]
-    fn sum(lines: &[Line]) -> i32 {
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
+    unsafe fn sum(lines: &[Line]) -> i32 {
         bytemuck::cast_slice(lines).iter().fold(0, |sum, word: &i32| sum ^ word)
     }
-    assert!(is_x86_feature_detected!("avx2"));
-    // SAFETY: just checked.
+    assert!(Isa::best().is_vectorized());
+    // SAFETY: on x86, each vectorized set includes AVX2.
     black_box(unsafe { sum(lines) });
 }
 
+/// Repeats instructions that multiply so many `bytes`, on each of the [`CHAINS`] registers `\r`.
+macro_rules! chains {
+    ($bytes:literal, $($instruction:literal),*) => {
+        for _ in 0..STEPS * 64 / $bytes {
+            // SAFETY: an `Isa` exists only on a CPU that has its instructions, and these write only
+            // registers that a call may write.
+            unsafe {
+                asm!(
+                    ".irp r, 0,1,2,3,4,5,6,7,8,9,10,11", $($instruction,)* ".endr",
+                    clobber_abi("C"),
+                    options(raw, nomem, nostack),
+                )
+            }
+        }
+    };
+}
+
 pub fn multiply(isa: Isa) {
-    // SAFETY: an `Isa` exists only on a CPU that has its instructions.
-    unsafe {
-        match isa.name() {
-            "avx512" => vnni(),
-            "avx2" => avx2(),
-            other => panic!("the peak of {other} is not known"),
-        }
+    match isa.name() {
+        #[cfg(target_arch = "x86_64")]
+        "avx512" => chains!(64, r"vpdpbusd zmm\r, zmm14, zmm15"),
+        #[cfg(target_arch = "x86_64")]
+        "avx-vnni" => chains!(32, r"{vex} vpdpbusd ymm\r, ymm14, ymm15"),
+        // The least that a product takes without VNNI.
+        #[cfg(target_arch = "x86_64")]
+        "avx2" => chains!(32, "vpmaddubsw ymm13, ymm14, ymm15", r"vpaddw ymm\r, ymm\r, ymm13"),
+        #[cfg(target_arch = "aarch64")]
+        "neon" => chains!(16, ".arch_extension dotprod", r"sdot v\r\().4s, v14.16b, v15.16b"),
+        other => panic!("the peak of {other} is not known"),
     }
-}
-
-#[target_feature(enable = "avx512f,avx512vnni")]
-fn vnni() {
-    let (mut sums, x) = black_box(([_mm512_set1_epi8(1); CHAINS], _mm512_set1_epi8(1)));
-    for _ in 0..STEPS {
-        for sum in &mut sums {
-            *sum = _mm512_dpbusd_epi32(*sum, x, x);
-        }
-    }
-    black_box(sums);
-}
-
-/// `vpmaddubsw` and a 16-bit add: the least that a product takes without VNNI.
-#[target_feature(enable = "avx2")]
-fn avx2() {
-    let (mut sums, x) = black_box(([_mm256_set1_epi8(1); CHAINS], _mm256_set1_epi8(1)));
-    for _ in 0..2 * STEPS {
-        for sum in &mut sums {
-            *sum = _mm256_add_epi16(*sum, _mm256_maddubs_epi16(x, *sum));
-        }
-    }
-    black_box(sums);
 }

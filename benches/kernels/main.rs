@@ -1,6 +1,6 @@
 //! Times the matrix products alone, against what this machine's memory and arithmetic allow.
 //!
-//!     cargo bench --bench kernels -- [avx512|avx2] [FORMAT]... [TOKENS]...
+//!     cargo bench --bench kernels -- [INSTRUCTION SET] [FORMAT]... [TOKENS]...
 
 #[allow(unsafe_code)]
 mod limits;

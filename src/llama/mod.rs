@@ -50,7 +50,7 @@ pub enum Error {
     Load { path: PathBuf, cause: String },
     #[error("cannot create a context of {cells} tokens: {cause}")]
     Context { cells: usize, cause: String },
-    #[error("this CPU lacks the instructions for the {0} kernels")]
+    #[error("this CPU lacks the instructions for --kernels {0}; `auto` picks a set that it has")]
     UnsupportedKernels(&'static str),
 }
 

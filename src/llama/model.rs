@@ -19,8 +19,12 @@ pub enum Kernels {
     Stock,
     /// Ours, for AVX2.
     Avx2,
+    /// Ours, for AVX2 with AVX-VNNI.
+    AvxVnni,
     /// Ours, for AVX-512 with VNNI.
     Avx512,
+    /// Ours, for Arm's NEON with the dot-product extension.
+    Neon,
 }
 
 impl Kernels {
@@ -34,7 +38,9 @@ impl Kernels {
             Kernels::Auto => Ok(Some(Isa::best()).filter(|isa| isa.is_vectorized())),
             Kernels::Stock => Ok(None),
             Kernels::Avx2 => named("avx2"),
+            Kernels::AvxVnni => named("avx-vnni"),
             Kernels::Avx512 => named("avx512"),
+            Kernels::Neon => named("neon"),
         }
     }
 }

@@ -109,7 +109,7 @@ impl<S: Simd, const V: usize> Weights<S, V> {
             }
         }
         // Enough independent chains of dot products to hide their latency, yet fit the registers.
-        let step = if S::REGISTERS >= 32 && F::SCALING != Scaling::Paired { 4 } else { 2 };
+        let step = if F::SCALING == Scaling::Paired { 2 } else { 4 };
         let (whole, rest) = input.split_at(input.len() - input.len() % step);
         let (whole_sums, rest_sums) = sums.split_at_mut(whole.len());
         for (input, sums) in whole.chunks_exact(step).zip(whole_sums.chunks_exact_mut(step)) {
@@ -139,7 +139,7 @@ impl<S: Simd, const V: usize> Weights<S, V> {
             let mut quants: [&[i32]; T] = [&[]; T];
             for t in 0..T {
                 quants[t] = &input[t].words[words.clone()];
-                if let Zero::Level(zero) = F::ZERO {
+                if let Zero::Level(zero) = F::ZERO && !(F::PRODUCT_BITS == 8 && S::CENTERS_BYTES) {
                     let start = match F::SCALING {
                         Scaling::Float => input[t].bias(zero),
                         Scaling::Folded => input[t].bias(FOLDED_ZERO),

@@ -20,7 +20,7 @@ pub use row::read_row;
 
 use super::Isa;
 use super::rowwise::Activation;
-use super::simd::{LANES, Line, Simd, vectorize};
+use super::simd::{LANES, Line, Simd, vectorize, vectorize_dots};
 use bytemuck::cast_slice;
 use format::with_format;
 
@@ -93,7 +93,7 @@ impl Tile {
         let (totals, partials) = (&mut self.totals[..tokens], &mut self.partials[..tokens]);
         with_format!(
             format,
-            F => vectorize!(isa, |s| {
+            F => vectorize_dots!(isa, |s| {
                 totals.fill(Sums::default());
                 bytes::multiply::<_, F>(s, panel, cast_slice(input), totals, partials)
             }),

@@ -1,6 +1,5 @@
 use super::*;
 use half::{bf16, f16};
-use llama_cpp_sys_2 as ggml;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
@@ -9,8 +8,10 @@ const COLUMNS: usize = 768;
 const ROWS: usize = PANEL_ROWS + 19;
 
 /// The weights as ggml itself reads them.
+#[cfg(not(feature = "kernels-alone"))]
 #[allow(unsafe_code)]
 fn dequantize(format: Format, bytes: &[u8]) -> Vec<f32> {
+    use llama_cpp_sys_2 as ggml;
     let kind = match format {
         Format::Q4_0 => ggml::GGML_TYPE_Q4_0,
         Format::Q4_1 => ggml::GGML_TYPE_Q4_1,
@@ -37,6 +38,12 @@ fn dequantize(format: Format, bytes: &[u8]) -> Vec<f32> {
         to_float(bytes.as_ptr().cast(), values.as_mut_ptr(), values.len() as i64);
     }
     values
+}
+
+/// Without ggml: as the portable set reads them, which is held to ggml where that is at hand.
+#[cfg(feature = "kernels-alone")]
+fn dequantize(format: Format, bytes: &[u8]) -> Vec<f32> {
+    read_rows(Isa::available().find(|isa| !isa.is_vectorized()).unwrap(), format, bytes)
 }
 
 /// A matrix of the given bytes, but for its floats, which are random and finite.
@@ -74,6 +81,15 @@ fn pack(isa: Isa, format: Format, bytes: &[u8]) -> Vec<Line> {
     let mut panels = vec![Line([-1; LANES]); lines];
     format.pack(isa, COLUMNS, bytes, &mut panels);
     panels
+}
+
+fn read_rows(isa: Isa, format: Format, bytes: &[u8]) -> Vec<f32> {
+    let (panels, mut rows) = (pack(isa, format, bytes), vec![f32::NAN; ROWS * COLUMNS]);
+    for (row, out) in rows.chunks_mut(COLUMNS).enumerate() {
+        let panel = panels.chunks(format.panel_lines(COLUMNS)).nth(row / PANEL_ROWS);
+        read_row(isa, format, panel.unwrap(), row % PANEL_ROWS, out);
+    }
+    rows
 }
 
 /// Each token's results.
@@ -146,11 +162,7 @@ fn packing_loses_nothing() {
             bytes.iter_mut().step_by(17).zip(0..=u8::MAX).for_each(|(byte, value)| *byte = value);
         }
         for isa in Isa::available() {
-            let (panels, mut rows) = (pack(isa, format, &bytes), vec![f32::NAN; ROWS * COLUMNS]);
-            for (row, out) in rows.chunks_mut(COLUMNS).enumerate() {
-                let panel = panels.chunks(format.panel_lines(COLUMNS)).nth(row / PANEL_ROWS);
-                read_row(isa, format, panel.unwrap(), row % PANEL_ROWS, out);
-            }
+            let rows = read_rows(isa, format, &bytes);
             assert!(rows == dequantize(format, &bytes), "{isa:?} {format:?}");
         }
     }

@@ -1,20 +1,25 @@
-//! AVX2 with FMA and F16C: a vector is a pair of registers.
+//! AVX2 with FMA and F16C, and the same with AVX-VNNI's dot products: a vector is two registers.
 
-use super::{Fetch, LANES, Simd, unroll};
+use super::{Fetch, LANES, Simd, dot_bytes_by_quads, unroll};
 use half::f16;
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Avx2(());
+pub struct Avx<const VNNI: bool>(());
+pub type Avx2 = Avx<false>;
+pub type AvxVnni = Avx<true>;
 
-impl Avx2 {
-    pub(super) fn detect() -> Option<Avx2> {
+impl<const VNNI: bool> Avx<VNNI> {
+    pub(super) fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
-        present.then_some(Avx2(()))
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
+        present.then_some(Avx(()))
     }
+}
 
+impl Avx2 {
     pub fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]
         fn run<R>(body: impl FnOnce() -> R) -> R {
@@ -24,6 +29,20 @@ impl Avx2 {
         unsafe { run(body) }
     }
 }
+
+impl AvxVnni {
+    pub fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn run<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `detect` has seen each of these features.
+        unsafe { run(body) }
+    }
+}
+
+// Without the prefix, these would be AVX-512's instructions of the same name.
+in_order!("avxvnni", ymm_reg: __m256i, vpdpbusd = "{{vex}} vpdpbusd", vpdpwssd = "{{vex}} vpdpwssd");
 
 type Floats = [__m256; 2];
 type Ints = [__m256i; 2];
@@ -39,8 +58,9 @@ macro_rules! halves {
     }};
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx<VNNI> {
     const REGISTERS: usize = 8;
+    const CENTERS_BYTES: bool = !VNNI;
     type Floats = Floats;
     type Ints = Ints;
 
@@ -98,16 +118,20 @@ impl Simd for Avx2 {
         fn drop_nibbles(x: Ints) -> Ints = halves!(h => _mm256_srai_epi16::<4>(x[h]));
         fn pair_shorts(a: Ints, b: Ints) -> Ints =
             halves!(h => _mm256_blend_epi16::<0xAA>(a[h], _mm256_slli_epi32::<16>(b[h])));
-        fn dot_shorts(sum: Ints, a: Ints, b: Ints) -> Ints =
-            halves!(h => _mm256_add_epi32(sum[h], _mm256_madd_epi16(a[h], b[h])));
-        fn add_shorts(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_add_epi16(a[h], b[h]));
+        fn dot_shorts(sum: Ints, a: Ints, b: Ints) -> Ints = halves!(h => match VNNI {
+            true => vpdpwssd(sum[h], a[h], b[h]),
+            false => in_place(_mm256_add_epi32(sum[h], _mm256_madd_epi16(a[h], b[h]))),
+        });
+        fn add_shorts(a: Ints, b: Ints) -> Ints = halves!(h => in_place(_mm256_add_epi16(a[h], b[h])));
         fn mul_shorts(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_mullo_epi16(a[h], b[h]));
         fn look_up(table: &[u8; 16], indices: Ints) -> Ints = {
             let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
             halves!(h => _mm256_shuffle_epi8(table, indices[h]))
         };
         fn add_bytes(a: Ints, b: Ints) -> Ints = halves!(h => _mm256_add_epi8(a[h], b[h]));
-        fn dot_quads(sum: Ints, unsigned: Ints, signed: Ints) -> Ints = halves!(h => {
+        fn dot_quads(sum: Ints, unsigned: Ints, signed: Ints) -> Ints = halves!(h => if VNNI {
+            vpdpbusd(sum[h], unsigned[h], signed[h])
+        } else {
             // One product in each 16-bit sum cannot saturate.
             let mut sum = sum[h];
             for byte in [0x00FF, !0x00FF] {
@@ -148,37 +172,39 @@ impl Simd for Avx2 {
         inputs: [&[i32]; T],
         bits: usize,
     ) {
-        // `vpmaddubsw` saturates on whole bytes, so those are multiplied a nibble at a time.
-        let (parts, part_bits) = if bits == 8 { (2, 4) } else { (1, bits) };
-        // So many products fit a 16-bit sum.
-        let run = 1 << (7 - part_bits);
-        let mut shorts = [[[self.splat_int(0); V]; T]; 2];
+        if VNNI {
+            return dot_bytes_by_quads(self, sums, weights, inputs);
+        }
+        // So many pairs of products fit a 16-bit sum.
+        let run = 1 << 7usize.saturating_sub(bits);
+        let mut shorts = [[self.splat_int(0); V]; T];
         unroll!(i in [0, 1, 2, 3, 4, 5, 6, 7] => if i < weights.len() {
-            unroll!(part in [0, 1] => if part < parts {
+            for t in 0..T {
+                let input = self.splat_int(inputs[t][i]);
                 for v in 0..V {
-                    let mut w = weights[i][v];
-                    if parts == 2 {
-                        w = self.and(self.shift_right(w, 4 * part), self.splat_int(0x0F0F_0F0F));
-                    }
-                    for t in 0..T {
-                        let sum = &mut shorts[part][t][v];
-                        *sum = self.add_products(*sum, w, self.splat_int(inputs[t][i]));
-                        if (i + 1).is_multiple_of(run) || i + 1 == weights.len() {
-                            let place = self.splat_int(0x0001_0001 << (4 * part));
-                            sums[t][v] = self.dot_shorts(sums[t][v], *sum, place);
-                            *sum = self.splat_int(0);
-                        }
+                    let pairs = self.multiply_pairs(weights[i][v], input, bits);
+                    let sum = &mut shorts[t][v];
+                    *sum = if i.is_multiple_of(run) { pairs } else { self.add_shorts(*sum, pairs) };
+                    if (i + 1).is_multiple_of(run) || i + 1 == weights.len() {
+                        sums[t][v] = self.dot_shorts(sums[t][v], *sum, self.splat_int(0x0001_0001));
                     }
                 }
-            });
+            }
         });
     }
 }
 
-impl Avx2 {
+impl<const VNNI: bool> Avx<VNNI> {
     intrinsics! {
-        fn add_products(sum: Ints, unsigned: Ints, signed: Ints) -> Ints =
-            halves!(h => in_place(_mm256_add_epi16(sum[h], _mm256_maddubs_epi16(unsigned[h], signed[h]))));
+        fn multiply_pairs(weights: Ints, inputs: Ints, bits: usize) -> Ints = halves!(h => {
+            if bits < 8 {
+                _mm256_maddubs_epi16(weights[h], inputs[h])
+            } else {
+                // Whole bytes would saturate. Centered ones do not, but leave their sign to the input.
+                let centered = _mm256_xor_si256(weights[h], _mm256_set1_epi8(i8::MIN));
+                _mm256_maddubs_epi16(_mm256_abs_epi8(centered), _mm256_sign_epi8(inputs[h], centered))
+            }
+        });
     }
 }
 

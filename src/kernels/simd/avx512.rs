@@ -1,6 +1,6 @@
 //! AVX-512 with VNNI: a vector is one register.
 
-use super::{Fetch, LANES, Simd, dot_widened_bf16, unroll};
+use super::{Fetch, LANES, Simd, dot_bytes_by_quads, dot_widened_bf16};
 use half::f16;
 use std::arch::x86_64::*;
 
@@ -33,31 +33,8 @@ impl Avx512 {
     }
 }
 
-/// Defines a dot product that is kept whole and in its place. Left to itself, the compiler runs each
-/// chain of sums to its end before the next, spills registers to do so, and loses the overlap that
-/// hides their latency. It also splits `vpdpwssd` in two.
-macro_rules! in_order {
-    ($name:ident) => {
-        #[inline]
-        #[target_feature(enable = "avx512f,avx512vnni")]
-        fn $name(mut sum: Ints, a: Ints, b: Ints) -> Ints {
-            // SAFETY: the instruction is enabled here, and touches only these registers.
-            unsafe {
-                std::arch::asm!(
-                    concat!(stringify!($name), " {}, {}, {}"),
-                    inout(zmm_reg) sum,
-                    in(zmm_reg) a,
-                    in(zmm_reg) b,
-                    options(nomem, nostack, preserves_flags),
-                );
-            }
-            sum
-        }
-    };
-}
-in_order!(vpdpbusd);
-in_order!(vpdpwssd);
-in_order!(vdpbf16ps);
+in_order!("avx512vnni", zmm_reg: Ints, vpdpbusd = "vpdpbusd", vpdpwssd = "vpdpwssd");
+in_order!("avx512f", zmm_reg: Ints, vdpbf16ps = "vdpbf16ps");
 
 type Floats = __m512;
 type Ints = __m512i;
@@ -158,13 +135,6 @@ impl Simd for Avx512 {
         inputs: [&[i32]; T],
         _bits: usize,
     ) {
-        unroll!(i in [0, 1, 2, 3, 4, 5, 6, 7] => if i < weights.len() {
-            for t in 0..T {
-                let input = self.splat_int(inputs[t][i]);
-                for v in 0..V {
-                    sums[t][v] = self.dot_quads(sums[t][v], weights[i][v], input);
-                }
-            }
-        });
+        dot_bytes_by_quads(self, sums, weights, inputs);
     }
 }

@@ -1,7 +1,7 @@
-//! The few vector operations that the kernels are written in, and the choice among their versions.
+//! The few vector operations that the kernels are written in.
 
 /// Implements [`Simd`] methods as inlined expressions of intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
         #[inline(always)]
@@ -13,112 +13,51 @@ macro_rules! intrinsics {
     )*};
 }
 
+/// Defines an x86 dot product that is kept whole and in its place. Left to itself, the compiler runs
+/// each chain of sums to its end before the next, spills registers to do so, and loses the overlap
+/// that hides their latency. It also splits `vpdpwssd` in two.
+#[cfg(target_arch = "x86_64")]
+macro_rules! in_order {
+    ($feature:literal, $class:ident: $type:ty, $($name:ident = $instruction:literal),*) => {$(
+        #[inline]
+        #[target_feature(enable = $feature)]
+        fn $name(mut sum: $type, a: $type, b: $type) -> $type {
+            // SAFETY: the instruction is enabled here, and touches only these registers.
+            unsafe {
+                std::arch::asm!(
+                    concat!($instruction, " {}, {}, {}"),
+                    inout($class) sum,
+                    in($class) a,
+                    in($class) b,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+            sum
+        }
+    )*};
+}
+
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
 mod avx512;
+mod isa;
+#[cfg(target_arch = "aarch64")]
+#[allow(unsafe_code)]
+mod neon;
 mod portable;
+#[cfg(test)]
+mod tests;
+
+pub use isa::Isa;
+pub(super) use isa::{vectorize, vectorize_dots};
 
 use half::f16;
 use std::hint::black_box;
 
 pub const LANES: usize = 16;
-
-/// Compiles `$body` once for each instruction set, and runs the version for `$isa`.
-///
-/// Only inlined code gets the set's instructions. So every function that takes a [`Simd`] is
-/// `#[inline(always)]`, and loops are written as loops, not as closures for iterators.
-macro_rules! vectorize {
-    ($isa:expr, |$simd:ident| $body:expr) => {
-        match $isa {
-            #[cfg(target_arch = "x86_64")]
-            $crate::kernels::Isa::Avx512($simd) => $simd.enter(
-                #[inline(always)]
-                || $body,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            $crate::kernels::Isa::Avx2($simd) => $simd.enter(
-                #[inline(always)]
-                || $body,
-            ),
-            $crate::kernels::Isa::Portable($simd) => $simd.enter(|| $body),
-        }
-    };
-}
-pub(super) use vectorize;
-
-/// An instruction set that this CPU has: only detection makes one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Isa {
-    #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
-    #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
-    /// Plain Rust: the meaning of each operation, which tests hold the others to.
-    Portable(portable::Portable),
-}
-
-impl Isa {
-    /// The sets of this CPU, fastest first.
-    pub fn available() -> impl Iterator<Item = Isa> {
-        let sets = [
-            #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(Isa::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect().map(Isa::Avx2),
-            Some(Isa::Portable(portable::Portable)),
-        ];
-        sets.into_iter().flatten()
-    }
-
-    pub fn best() -> Isa {
-        Isa::available().next().expect("the portable set runs anywhere")
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512(_) => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(_) => "avx2",
-            Isa::Portable(_) => "portable",
-        }
-    }
-
-    /// Starts to bring some memory into the cache.
-    pub fn prefetch(self, lines: &[Line]) {
-        vectorize!(self, |s| s.prefetch_lines(lines.as_ptr(), lines.len(), Fetch::Later))
-    }
-
-    /// Whether vectors can be added without holding up the multipliers.
-    pub fn has_spare_adders(self) -> bool {
-        #[cfg(target_arch = "x86_64")]
-        if let Isa::Avx512(set) = self {
-            return set.is_zen;
-        }
-        false
-    }
-
-    /// Whether one instruction multiplies pairs of bfloat16s.
-    pub fn multiplies_bf16(self) -> bool {
-        vectorize!(self, |s| s.multiplies_bf16())
-    }
-
-    /// About how many tokens a quantized weight multiplies in the time that one byte takes to read.
-    pub fn tokens_per_byte(self) -> f32 {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512(_) => 16.0,
-            _ => 5.0,
-        }
-    }
-
-    pub fn is_vectorized(self) -> bool {
-        !matches!(self, Isa::Portable(_))
-    }
-}
 
 /// The bits of one vector, on a cache line of their own.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
@@ -129,6 +68,9 @@ pub struct Line(pub [i32; LANES]);
 pub trait Simd: Copy {
     /// How many such vectors the registers hold.
     const REGISTERS: usize;
+    /// Whether [`dot_bytes`](Self::dot_bytes) takes 128 off 8-bit weights, for want of an
+    /// instruction that multiplies whole bytes of which only one has a sign.
+    const CENTERS_BYTES: bool = false;
     type Floats: Copy;
     type Ints: Copy;
 
@@ -148,7 +90,7 @@ pub trait Simd: Copy {
     fn at_least(self, a: Self::Floats, b: Self::Floats) -> u16;
     /// `a` in the lanes whose bit is set, and `b` in the others.
     fn select(self, lanes: u16, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// To the nearest integer, ties to even.
+    /// To the nearest integer, ties to even. Sets differ on NaN, and above `i32`'s range.
     fn round(self, x: Self::Floats) -> Self::Ints;
     fn convert(self, x: Self::Ints) -> Self::Floats;
     fn bits(self, x: Self::Floats) -> Self::Ints;
@@ -195,7 +137,7 @@ pub trait Simd: Copy {
 
     /// Adds to each lane of `sums[t][v]`, for every `i`, the four products of the unsigned bytes in
     /// that lane of `weights[i][v]` and the signed bytes of `inputs[t][i]`. The weights have at
-    /// most `bits` bits, and there are at most eight of `i`.
+    /// most `bits` bits, no input is -128, and there are four or eight of `i`.
     fn dot_bytes<const V: usize, const T: usize>(
         self,
         sums: &mut [[Self::Ints; V]; T],
@@ -317,6 +259,25 @@ pub trait Simd: Copy {
 fn dot_widened_bf16<S: Simd>(s: S, sum: S::Floats, a: S::Ints, b: S::Ints) -> S::Floats {
     let (a, b) = (s.widen_bf16(a), s.widen_bf16(b));
     s.mul_add(a[0], b[0], s.mul_add(a[1], b[1], sum))
+}
+
+/// [`Simd::dot_bytes`] for a set whose [`Simd::dot_quads`] is one instruction.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn dot_bytes_by_quads<S: Simd, const V: usize, const T: usize>(
+    s: S,
+    sums: &mut [[S::Ints; V]; T],
+    weights: &[[S::Ints; V]],
+    inputs: [&[i32]; T],
+) {
+    unroll!(i in [0, 1, 2, 3, 4, 5, 6, 7] => if i < weights.len() {
+        for t in 0..T {
+            let input = s.splat_int(inputs[t][i]);
+            for v in 0..V {
+                sums[t][v] = s.dot_quads(sums[t][v], weights[i][v], input);
+            }
+        }
+    });
 }
 
 /// The `index`th run of `N` values, filled up with zeros past their end.

@@ -85,7 +85,7 @@ impl Simd for Portable {
         };
         fn dot_quads(sum: Ints, unsigned: Ints, signed: Ints) -> Ints = from_fn(|i| {
             let pairs = unsigned[i].to_le_bytes().into_iter().zip(signed[i].to_le_bytes());
-            sum[i] + pairs.map(|(w, x)| i32::from(w) * i32::from(x as i8)).sum::<i32>()
+            sum[i].wrapping_add(pairs.map(|(w, x)| i32::from(w) * i32::from(x as i8)).sum())
         });
         fn exchange(a: Ints, b: Ints, run: usize) -> [Ints; 2] = [
             from_fn(|i| if i & run == 0 { a[i] } else { b[i - run] }),

@@ -30,7 +30,9 @@ const PROSE: &str = "A loom holds many threads under tension, so that others can
 fn our_kernels() -> impl Iterator<Item = Kernels> {
     Isa::available().filter_map(|isa| match isa.name() {
         "avx512" => Some(Kernels::Avx512),
+        "avx-vnni" => Some(Kernels::AvxVnni),
         "avx2" => Some(Kernels::Avx2),
+        "neon" => Some(Kernels::Neon),
         _ => None,
     })
 }
