@@ -38,8 +38,9 @@ macro_rules! chains {
 
 pub fn multiply(isa: Isa) {
     match isa.name() {
+        // Tiles are held to the same peak, which they should pass.
         #[cfg(target_arch = "x86_64")]
-        "avx512" => chains!(64, r"vpdpbusd zmm\r, zmm14, zmm15"),
+        "avx512" | "amx" => chains!(64, r"vpdpbusd zmm\r, zmm14, zmm15"),
         #[cfg(target_arch = "x86_64")]
         "avx-vnni" => chains!(32, r"{vex} vpdpbusd ymm\r, ymm14, ymm15"),
         // The least that a product takes without VNNI.

@@ -23,6 +23,8 @@ pub enum Kernels {
     AvxVnni,
     /// Ours, for AVX-512 with VNNI.
     Avx512,
+    /// Ours, for AVX-512 with AMX on Linux. Tested only in emulation, so `auto` never picks it.
+    Amx,
     /// Ours, for Arm's NEON with the dot-product extension.
     Neon,
 }
@@ -40,6 +42,7 @@ impl Kernels {
             Kernels::Avx2 => named("avx2"),
             Kernels::AvxVnni => named("avx-vnni"),
             Kernels::Avx512 => named("avx512"),
+            Kernels::Amx => named("amx"),
             Kernels::Neon => named("neon"),
         }
     }

@@ -27,7 +27,7 @@ fn an_old_cpu_is_told_what_it_lacks() {
 
 #[test]
 fn a_set_that_the_cpu_lacks_is_refused() {
-    for kernels in ["avx-vnni", "avx512", "neon"] {
+    for kernels in ["avx-vnni", "avx512", "amx", "neon"] {
         let (code, log) = run_on("Haswell", kernels);
         let cause = format!("lacks the instructions for --kernels {kernels}");
         assert!(code == Some(1) && log.contains(&cause), "{log}");

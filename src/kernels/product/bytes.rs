@@ -27,21 +27,11 @@ pub fn multiply<S: Simd, F: Unpack>(
     let is_long = F::LAYOUT.span == Span::Super;
     let units = panel.chunks_exact(F::LAYOUT.lines()).zip(input.chunks_exact(blocks * tokens));
     for (lines, input) in units {
-        let (mut excess, mut scales) = (Sums::default(), [[s.splat_int(0); 2]; 8]);
-        // Unrolled, so that the compiler knows where each scale lies.
-        unroll!(block in [0, 1, 2, 3, 4, 5, 6, 7] => for v in 0..if block < blocks { 2 } else { 0 } {
-            let packed = Packed::new::<F>(s, lines, v);
-            scales[block][v] = match F::SCALING {
-                Scaling::Float => s.bits(F::scale(packed, block)),
-                _ => F::factors(packed, block),
-            };
-        });
+        let (mut excess, scales) = (Sums::default(), scales::<S, F>(s, lines));
         for block in 0..blocks {
-            let share = lines.len().div_ceil(blocks);
-            let ahead = lines.as_ptr().wrapping_add(block * share + PREFETCH);
-            s.prefetch_lines(ahead, share, Fetch::Soon);
+            prefetch::<S, F>(s, lines, block);
             let sums = if is_long { &mut *partials } else { &mut *totals };
-            let (input, scales) = (&input[block * tokens..][..tokens], &scales[block]);
+            let (input, scales) = (&input[block * tokens..][..tokens], &scales);
             if S::REGISTERS >= 32 {
                 let weights = Weights::<S, 2>::unpack::<F>(s, lines, block, 0, scales);
                 weights.apply::<F>(input, sums, &mut excess);
@@ -58,43 +48,74 @@ pub fn multiply<S: Simd, F: Unpack>(
     }
 }
 
+/// The scale or the factors of each block in a unit.
+#[inline(always)]
+pub fn scales<S: Simd, F: Unpack>(s: S, lines: &[Line]) -> [[S::Ints; 2]; 8] {
+    let (mut scales, blocks) = ([[s.splat_int(0); 2]; 8], F::LAYOUT.columns / BLOCK);
+    // Unrolled, so that the compiler knows where each scale lies.
+    unroll!(block in [0, 1, 2, 3, 4, 5, 6, 7] => for v in 0..if block < blocks { 2 } else { 0 } {
+        let packed = Packed::new::<F>(s, lines, v);
+        scales[block][v] = match F::SCALING {
+            Scaling::Float => s.bits(F::scale(packed, block)),
+            _ => F::factors(packed, block),
+        };
+    });
+    scales
+}
+
+/// Fetches one block's share of the weights that lie ahead.
+#[inline(always)]
+pub fn prefetch<S: Simd, F: Unpack>(s: S, lines: &[Line], block: usize) {
+    let share = lines.len().div_ceil(F::LAYOUT.columns / BLOCK);
+    s.prefetch_lines(lines.as_ptr().wrapping_add(block * share + PREFETCH), share, Fetch::Soon);
+}
+
+/// The unpacked weight that stands for zero, if a [bias](Block::bias) takes that out.
+pub const fn zero_point<F: Unpack>() -> i32 {
+    match (F::ZERO, F::SCALING) {
+        (Zero::Level(zero), Scaling::Float) => zero,
+        (Zero::Level(_), Scaling::Folded) => FOLDED_ZERO,
+        _ => 0,
+    }
+}
+
 /// One block of weights, for `V` vectors of rows from the `first` on.
-struct Weights<S: Simd, const V: usize> {
+pub struct Weights<S: Simd, const V: usize> {
     s: S,
     first: usize,
-    words: [[S::Ints; V]; WORDS],
-    /// The bits of a float, or two factors.
-    scales: [S::Ints; V],
-    /// For [`Zero::Offset`].
-    offsets: [S::Floats; V],
+    pub words: [[S::Ints; V]; WORDS],
+    pub scales: [Scale<S>; V],
 }
 
 impl<S: Simd, const V: usize> Weights<S, V> {
     #[inline(always)]
-    fn unpack<F: Unpack>(
+    pub fn unpack<F: Unpack>(
         s: S,
         lines: &[Line],
         block: usize,
         first: usize,
-        both_scales: &[S::Ints; 2],
+        all_scales: &[[S::Ints; 2]; 8],
     ) -> Self {
-        let zeros = [s.splat_int(0); V];
-        let (mut words, mut scales, mut offsets) = ([zeros; WORDS], zeros, [s.splat(0.0); V]);
+        let (mut words, mut scales) = ([[s.splat_int(0); V]; WORDS], [Scale::zero(s); V]);
         for v in 0..V {
             let packed = Packed::new::<F>(s, lines, first + v);
             let mut weights = packed.weights::<F>(block);
-            scales[v] = both_scales[first + v];
+            scales[v].bits = match F::LAYOUT.columns {
+                // An index into the array would keep it out of registers, and cost a `memset`.
+                BLOCK => s.bits(F::scale(packed, 0)),
+                _ => all_scales[block][first + v],
+            };
             if F::SCALING == Scaling::Folded {
-                fold::<S, F>(s, &mut weights, scales[v]);
+                fold::<S, F>(s, &mut weights, scales[v].bits);
             }
             for word in 0..WORDS {
                 words[word][v] = weights[word];
             }
             if F::ZERO == Zero::Offset {
-                offsets[v] = packed.half(1);
+                scales[v].offset = packed.half(1);
             }
         }
-        Weights { s, first, words, scales, offsets }
+        Weights { s, first, words, scales }
     }
 
     /// Adds each token's product with these weights to its sums. What crossing adds to every
@@ -104,7 +125,7 @@ impl<S: Simd, const V: usize> Weights<S, V> {
         if F::CROSSED {
             let (s, own) = (self.s, cross::prepare(self.s, &mut self.words));
             for v in 0..V {
-                let (place, scale) = (&mut excess.0[self.first + v], s.floats(self.scales[v]));
+                let (place, scale) = (&mut excess.0[self.first + v], s.floats(self.scales[v].bits));
                 s.store(s.mul_add(s.convert(own[v]), scale, s.load(place)), place);
             }
         }
@@ -139,13 +160,10 @@ impl<S: Simd, const V: usize> Weights<S, V> {
             let mut quants: [&[i32]; T] = [&[]; T];
             for t in 0..T {
                 quants[t] = &input[t].words[words.clone()];
-                if let Zero::Level(zero) = F::ZERO && !(F::PRODUCT_BITS == 8 && S::CENTERS_BYTES) {
-                    let start = match F::SCALING {
-                        Scaling::Float => input[t].bias(zero),
-                        Scaling::Folded => input[t].bias(FOLDED_ZERO),
-                        Scaling::Paired => group as i32,
-                    };
-                    dots[group][t] = [s.splat_int(start); V];
+                if F::SCALING == Scaling::Paired {
+                    dots[group][t] = [s.splat_int(group as i32); V];
+                } else if zero_point::<F>() != 0 && !(F::PRODUCT_BITS == 8 && S::CENTERS_BYTES) {
+                    dots[group][t] = [s.splat_int(input[t].bias(zero_point::<F>())); V];
                 }
             }
             s.dot_bytes(&mut dots[group], &self.words[words], quants, F::PRODUCT_BITS);
@@ -154,29 +172,44 @@ impl<S: Simd, const V: usize> Weights<S, V> {
             for v in 0..V {
                 let place = &mut sums[t].0[self.first + v];
                 let dots = [dots[0][t][v], dots[1][t][v]];
-                s.store(self.add_scaled::<F>(s.load(place), dots, v, &input[t]), place);
+                s.store(self.scales[v].add::<F>(s, s.load(place), dots, &input[t]), place);
             }
         }
+    }
+}
+
+/// What scales a block's dot products, for one vector of rows.
+#[derive(Clone, Copy)]
+pub struct Scale<S: Simd> {
+    /// Of a float, or of two factors.
+    bits: S::Ints,
+    /// For [`Zero::Offset`].
+    offset: S::Floats,
+}
+
+impl<S: Simd> Scale<S> {
+    #[inline(always)]
+    pub fn zero(s: S) -> Self {
+        Scale { bits: s.splat_int(0), offset: s.splat(0.0) }
     }
 
     /// A `sum` plus a block's scaled dot products. With factors, its bits are those of an integer.
     #[inline(always)]
-    fn add_scaled<F: Unpack>(
-        &self,
+    pub fn add<F: Unpack>(
+        self,
+        s: S,
         mut sum: S::Floats,
         [first, second]: [S::Ints; 2],
-        v: usize,
         input: &Block,
     ) -> S::Floats {
-        let s = self.s;
         match F::SCALING {
             Scaling::Float => {
-                let mut scale = s.floats(self.scales[v]);
+                let mut scale = s.floats(self.bits);
                 if F::LAYOUT.span == Span::Block {
                     scale = s.mul(scale, s.splat(input.scale));
                 }
                 if F::ZERO == Zero::Offset {
-                    sum = s.mul_add(self.offsets[v], s.splat(input.sum()), sum);
+                    sum = s.mul_add(self.offset, s.splat(input.sum()), sum);
                 }
                 s.mul_add(s.convert(first), scale, sum)
             }
@@ -184,7 +217,7 @@ impl<S: Simd, const V: usize> Weights<S, V> {
             Scaling::Paired => {
                 let pair = s.pair_shorts(s.shift_right(first, 1), s.shift_right(second, 1));
                 let pair = s.add_shorts(pair, s.splat_int(input.half_sums()));
-                s.floats(s.dot_shorts(s.bits(sum), pair, self.scales[v]))
+                s.floats(s.dot_shorts(s.bits(sum), pair, self.bits))
             }
         }
     }
@@ -211,7 +244,7 @@ fn fold<S: Simd, F: Unpack>(s: S, words: &mut [S::Ints; WORDS], factors: S::Ints
 
 /// Moves the partial sums of a [`Span::Super`] to the totals, less the weights' minimums.
 #[inline(always)]
-fn close_span<S: Simd, F: Unpack>(
+pub fn close_span<S: Simd, F: Unpack>(
     s: S,
     lines: &[Line],
     input: &[Block],

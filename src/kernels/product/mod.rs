@@ -2,6 +2,8 @@
 //!
 //! Each token's sums take the same steps in the same order, whatever the other tokens are.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 mod bytes;
 mod cross;
 mod floats;
@@ -93,10 +95,18 @@ impl Tile {
         let (totals, partials) = (&mut self.totals[..tokens], &mut self.partials[..tokens]);
         with_format!(
             format,
-            F => vectorize_dots!(isa, |s| {
-                totals.fill(Sums::default());
-                bytes::multiply::<_, F>(s, panel, cast_slice(input), totals, partials)
-            }),
+            F => match isa {
+                #[cfg(target_arch = "x86_64")]
+                Isa::Amx(s, tiles) if amx::takes::<F>(tokens) => s.enter(#[inline(always)] || {
+                    totals.fill(Sums::default());
+                    let tiles = &mut tiles.claim(&amx::CONFIG);
+                    amx::multiply::<_, F>(s, tiles, panel, cast_slice(input), totals, partials)
+                }),
+                _ => vectorize_dots!(isa, |s| {
+                    totals.fill(Sums::default());
+                    bytes::multiply::<_, F>(s, panel, cast_slice(input), totals, partials)
+                }),
+            },
             vectorize!(isa, |s| {
                 totals.fill(Sums::default());
                 floats::multiply::<_, F>(s, panel, input, totals)

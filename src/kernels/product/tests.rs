@@ -7,6 +7,11 @@ const COLUMNS: usize = 768;
 /// The last panel is not full.
 const ROWS: usize = PANEL_ROWS + 19;
 
+#[cfg(any(target_arch = "x86_64", feature = "kernels-alone"))]
+fn portable() -> Isa {
+    Isa::available().find(|isa| !isa.is_vectorized()).unwrap()
+}
+
 /// The weights as ggml itself reads them.
 #[cfg(not(feature = "kernels-alone"))]
 #[allow(unsafe_code)]
@@ -43,7 +48,7 @@ fn dequantize(format: Format, bytes: &[u8]) -> Vec<f32> {
 /// Without ggml: as the portable set reads them, which is held to ggml where that is at hand.
 #[cfg(feature = "kernels-alone")]
 fn dequantize(format: Format, bytes: &[u8]) -> Vec<f32> {
-    read_rows(Isa::available().find(|isa| !isa.is_vectorized()).unwrap(), format, bytes)
+    read_rows(portable(), format, bytes)
 }
 
 /// A matrix of the given bytes, but for its floats, which are random and finite.
@@ -92,9 +97,8 @@ fn read_rows(isa: Isa, format: Format, bytes: &[u8]) -> Vec<f32> {
     rows
 }
 
-/// Each token's results.
-fn multiply(isa: Isa, format: Format, bytes: &[u8], tokens: &[Vec<f32>]) -> Vec<Vec<f32>> {
-    let (panels, lines) = (pack(isa, format, bytes), format.panel_lines(COLUMNS));
+/// The input of a product, as `[block][token]`.
+fn encode_all(isa: Isa, format: Format, tokens: &[Vec<f32>]) -> Vec<i32> {
     let (columns, words) = format.encoding().block();
     let mut input = vec![0; tokens.len() * COLUMNS / columns * words];
     for (t, row) in tokens.iter().enumerate() {
@@ -102,7 +106,13 @@ fn multiply(isa: Isa, format: Format, bytes: &[u8], tokens: &[Vec<f32>]) -> Vec<
             input[(i * tokens.len() + t) * words..][..words].copy_from_slice(block)
         });
     }
+    input
+}
 
+/// Each token's results.
+fn multiply(isa: Isa, format: Format, bytes: &[u8], tokens: &[Vec<f32>]) -> Vec<Vec<f32>> {
+    let (panels, lines) = (pack(isa, format, bytes), format.panel_lines(COLUMNS));
+    let input = encode_all(isa, format, tokens);
     let mut results = vec![vec![f32::NAN; ROWS]; tokens.len()];
     let mut tile = Tile::default();
     for (index, panel) in panels.chunks(lines).enumerate() {
@@ -177,11 +187,42 @@ fn a_token_s_bits_depend_on_neither_its_batch_nor_the_instruction_set() {
         let bytes = matrix(format, random, None);
         let together = multiply(Isa::best(), format, &bytes, &tokens);
         for isa in Isa::available() {
-            for count in 1..=13 {
+            for count in (1..=13).chain([16, 47]) {
                 let part = count..2 * count;
                 let results = multiply(isa, format, &bytes, &tokens[part.clone()]);
                 assert_eq!(results, together[part], "{isa:?} {format:?}, {count} tokens");
             }
         }
     }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn a_model_of_amx_gives_the_same_bits() {
+    use crate::kernels::simd::amx::model::Model;
+    let isa @ Isa::Portable(s) = portable() else { unreachable!() };
+    let random = &mut ChaCha8Rng::seed_from_u64(4);
+    let mut tiled = 0;
+    for &format in Format::ALL {
+        for (count, fill) in
+            [(16, Some(0x00)), (17, Some(0x80)), (31, Some(0xFF)), (MAX_TOKENS, None)]
+        {
+            let (bytes, tokens) =
+                (matrix(format, random, fill), exact_tokens(format, random, count));
+            let (panels, input) = (pack(isa, format, &bytes), encode_all(isa, format, &tokens));
+            let panel = &panels[..format.panel_lines(COLUMNS)];
+            let [mut expected, mut tile] = [Tile::default(), Tile::default()];
+            expected.multiply(isa, format, panel, &input, count);
+
+            let (totals, partials) = (&mut tile.totals[..count], &mut tile.partials[..count]);
+            with_format!(format, F => if amx::takes::<F>(count) {
+                let tiles = &mut Model::new(&amx::CONFIG);
+                amx::multiply::<_, F>(s, tiles, panel, cast_slice(&input), totals, partials);
+                let bits = |tile: &Tile| [tile.totals, tile.partials].map(|all| all.map(|sums| sums.0));
+                assert!(bits(&tile) == bits(&expected), "{format:?}, {count} tokens");
+                tiled += 1;
+            }, _ = F::LAYOUT);
+        }
+    }
+    assert!(tiled > 0);
 }

@@ -6,6 +6,7 @@ use super::portable::Portable;
 use super::{Fetch, Line, Simd};
 #[cfg(target_arch = "x86_64")]
 use super::{
+    amx::Amx,
     avx2::{Avx2, AvxVnni},
     avx512::Avx512,
 };
@@ -21,6 +22,9 @@ pub enum Isa {
     AvxVnni(Avx2, AvxVnni),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
+    /// Never the best, until it has been measured on a CPU that has it.
+    #[cfg(target_arch = "x86_64")]
+    Amx(Avx512, Amx),
     #[cfg(target_arch = "aarch64")]
     Neon(Neon),
     /// Plain Rust: the meaning of each operation, which tests hold the others to.
@@ -36,7 +40,7 @@ macro_rules! vectorize {
         use $crate::kernels::Isa;
         match $isa {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512($simd) => $simd.enter(
+            Isa::Avx512($simd) | Isa::Amx($simd, _) => $simd.enter(
                 #[inline(always)]
                 || $body,
             ),
@@ -73,20 +77,22 @@ macro_rules! vectorize_dots {
 pub(in crate::kernels) use vectorize_dots;
 
 impl Isa {
-    /// The sets of this CPU, in order of preference.
+    /// The sets of this CPU, in order of preference. Each is detected only once it is reached.
     pub fn available() -> impl Iterator<Item = Isa> {
-        let sets = [
+        let sets: [fn() -> Option<Isa>; _] = [
             #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(Isa::Avx512),
+            || Some(Isa::Avx512(Avx512::detect()?)),
             #[cfg(target_arch = "x86_64")]
-            Avx2::detect().zip(AvxVnni::detect()).map(|(base, set)| Isa::AvxVnni(base, set)),
+            || Some(Isa::AvxVnni(Avx2::detect()?, AvxVnni::detect()?)),
             #[cfg(target_arch = "x86_64")]
-            Avx2::detect().map(Isa::Avx2),
+            || Some(Isa::Avx2(Avx2::detect()?)),
+            #[cfg(target_arch = "x86_64")]
+            || Some(Isa::Amx(Avx512::detect()?, Amx::detect()?)),
             #[cfg(target_arch = "aarch64")]
-            Neon::detect().map(Isa::Neon),
-            Some(Isa::Portable(Portable)),
+            || Some(Isa::Neon(Neon::detect()?)),
+            || Some(Isa::Portable(Portable)),
         ];
-        sets.into_iter().flatten()
+        sets.into_iter().filter_map(|detect| detect())
     }
 
     pub fn best() -> Isa {
@@ -104,6 +110,8 @@ impl Isa {
             Isa::AvxVnni(..) => "avx-vnni",
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Isa::Amx(..) => "amx",
             #[cfg(target_arch = "aarch64")]
             Isa::Neon(_) => "neon",
             Isa::Portable(_) => "portable",
@@ -133,7 +141,7 @@ impl Isa {
     pub fn tokens_per_byte(self) -> f32 {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512(_) => 16.0,
+            Isa::Avx512(_) | Isa::Amx(..) => 16.0,
             #[cfg(target_arch = "x86_64")]
             Isa::AvxVnni(..) => 8.0,
             _ => 5.0,

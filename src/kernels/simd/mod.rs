@@ -39,6 +39,9 @@ macro_rules! in_order {
 
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
+pub mod amx;
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]

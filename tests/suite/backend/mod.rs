@@ -32,6 +32,7 @@ fn our_kernels() -> impl Iterator<Item = Kernels> {
         "avx512" => Some(Kernels::Avx512),
         "avx-vnni" => Some(Kernels::AvxVnni),
         "avx2" => Some(Kernels::Avx2),
+        "amx" => Some(Kernels::Amx),
         "neon" => Some(Kernels::Neon),
         _ => None,
     })
