@@ -18,10 +18,13 @@ RUN case "${BACKEND}" in \
     && if [ "${BACKEND}" = cuda ]; then rustup default 1.95; fi
 WORKDIR /src
 COPY . .
+# Cargo goes by the files' times, so it could take a cached build of another checkout for this one's.
 # With SOURCE_DATE_EPOCH set, llama.cpp would leave out AVX2.
 RUN --mount=type=cache,target=/usr/local/cargo/registry,sharing=locked \
     --mount=type=cache,target=/src/target,sharing=locked,id=tokenloom-${BACKEND} \
-    env -u SOURCE_DATE_EPOCH cargo install --locked --path . --root /out --features "${BACKEND#cpu}" \
+    touch build.rs \
+    && unset SOURCE_DATE_EPOCH \
+    && cargo install --locked --path . --root /out --features "${BACKEND#cpu}" \
     && strip /out/bin/tokenloom
 # For PORT=80. The capability is only permitted: an effective one would keep the program from
 # starting where all are dropped. Any at all would hide LD_LIBRARY_PATH, and so a GPU's driver.
