@@ -27,3 +27,8 @@ extern "C" const ggml_tensor * tokenloom_tensor(const llama_model * model, const
     }
     return nullptr;
 }
+
+extern "C" const ggml_tensor * tokenloom_tensor_at(const llama_model * model, size_t index) noexcept {
+    const auto & tensors = llama_internal_get_tensor_map(model);
+    return index < tensors.size() ? tensors[index].second : nullptr;
+}

@@ -20,7 +20,6 @@ pub use images::{Picture, Shown, is_stand_in};
 pub use request::{CacheScope, Event, FinishReason, GenerationError, Request, Summary, Token};
 pub use shift::Shift;
 pub use texts::{EncodeRequest, Encoded, Encoding};
-pub(crate) use worker::STEP_ROWS;
 
 use crate::llama::{self, Model};
 use crate::model::fit::Fit;
@@ -116,7 +115,7 @@ impl LlamaBackend {
     ) -> Result<LlamaBackend, StartError> {
         let (worker, watchdog) = thread::spawn(model, draft_model, fit, batching).await?;
         let (submissions, arrivals) = mpsc::unbounded_channel();
-        tokio::spawn(batcher::run(arrivals, worker.clone(), STEP_ROWS, batching.timeout));
+        tokio::spawn(batcher::run(arrivals, worker.clone(), fit.step_rows, batching.timeout));
         Ok(LlamaBackend { submissions, images: Detour::new(worker.clone()), worker, watchdog })
     }
 }

@@ -12,8 +12,6 @@ use crate::schedule::{Capacity, Chunk, Memory, Plan, Scheduler, Slot};
 use std::sync::Arc;
 use std::time::Instant;
 
-/// Tokens in one step.
-pub const STEP_ROWS: usize = 512;
 /// Slots that only the cache uses. llama.cpp keeps a row of logits for each slot.
 const CACHE_SLOTS: usize = 32;
 
@@ -47,11 +45,11 @@ impl Worker {
         batching: Batching,
     ) -> Result<Worker, StartError> {
         let rewinds = !model.has_running_state();
+        let (cells, rows) = (fit.pool_tokens, fit.step_rows);
         let (most_slots, most_running) = match rewinds {
-            true => (Context::MAX_SEQUENCES, Context::MAX_SEQUENCES - 1),
+            true => (rows.min(Context::MAX_SEQUENCES), rows.min(Context::MAX_SEQUENCES) - 1),
             false => (fit.state_slots, fit.state_slots * 2 / 3),
         };
-        let (cells, rows) = (fit.pool_tokens, STEP_ROWS.min(fit.pool_tokens));
         let running = batching.max_size.clamp(1, most_running);
         let slots = most_slots.min(running + CACHE_SLOTS);
         let options = ContextOptions { cells, sequences: slots, rows, threads: fit.threads };

@@ -49,6 +49,8 @@ pub enum Invalid {
     TotalLength { limit: usize, prompt: usize, reply: usize },
     #[error("this model cannot {task}; it can {able}")]
     Task { task: Task, able: String },
+    #[error("this server has too little memory to {0} beside generating text")]
+    NoMemory(Task),
     #[error("an encoder-decoder model cannot {0}")]
     EncoderDecoder(&'static str),
     #[error("`{list}` must have from 1 to {limit} texts. Given: {given}")]

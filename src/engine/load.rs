@@ -8,9 +8,9 @@ use super::word_piece;
 use crate::backend::Batching;
 use crate::backend::state::{StateDir, Store};
 use crate::llama::{self, Kernels, Model, Pooling, Role, Settings, Vocab};
-use crate::model::fit::{Fit, FitError, Host, Needs, Wishes};
+use crate::model::fit::{Extras, Fit, FitError, Host, Needs, Wishes};
 use crate::model::{Located, check_tokenizer};
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -30,6 +30,8 @@ pub struct Options {
     /// Without it, no state can be saved or restored.
     pub state_dir: Option<StateDir>,
     pub images: ImageOptions,
+    /// Bytes to fit into, in place of the container's limit or the machine's memory.
+    pub max_memory: Option<NonZeroU64>,
     pub wishes: Wishes,
     pub batching: Batching,
     pub limits: Limits,
@@ -111,21 +113,26 @@ impl Loaded {
             adapters,
             state_dir,
             images,
+            max_memory,
             wishes,
             batching,
             limits,
         } = options;
+        let (adapters, adapter_files): (Vec<_>, Vec<_>) = adapters.into_iter().unzip();
+        let (projector, saves_states) = (images.file(&located), state_dir.is_some());
+        let extras = Extras { adapters: &adapter_files, projector, saves_states };
+        let models = Vec::from_iter([&*located.gguf].into_iter().chain(draft_gguf.as_deref()));
+        let host = Host::detect()?.with_memory(max_memory);
+        host.admit(&models, extras, kernels, settings)?;
+
         let mut model = Model::load_with(&located.gguf, kernels, settings)?;
         check_pooling(&model, settings.pooling)?;
-        let (adapters, adapter_files): (Vec<_>, Vec<_>) = adapters.into_iter().unzip();
         adapter_files.iter().try_for_each(|path| model.load_adapter(path))?;
         let model = Arc::new(model);
         let draft = draft_gguf
             .map(|path| Model::load_with(&path, kernels, settings).map(Arc::new))
             .transpose()?;
-        let needs =
-            Needs::of(&model, draft.as_deref())?.with_weights(images.weight_bytes(&located));
-        let fit = wishes.fit(needs, Host::detect()?)?;
+        let fit = wishes.fit(Needs::of(&model, draft.as_deref())?.with(extras), host)?;
         let open = |dir| Store::new(dir, &model, &located, &adapter_files, fit).map(Arc::new);
         let states = state_dir.map(open).transpose()?;
         let images = Images::load(images, &located, &model, fit)?;

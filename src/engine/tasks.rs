@@ -48,7 +48,8 @@ impl Loaded {
 
     pub(super) fn check_task(&self, task: Task) -> Result<(), Invalid> {
         if self.can(task) {
-            return Ok(());
+            let has_room = task == Task::Generate || self.fit.max_text_tokens > 0;
+            return has_room.then_some(()).ok_or(Invalid::NoMemory(task));
         }
         let able = [Task::Generate, Task::Embed, Task::Rerank].into_iter().filter(|&t| self.can(t));
         let able = Vec::from_iter(able.map(|task| task.to_string())).join(" and ");

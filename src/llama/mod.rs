@@ -10,6 +10,7 @@ mod context;
 mod cpu;
 mod encoder;
 mod encoder_decoder;
+mod footprint;
 pub mod gguf;
 mod log;
 mod model;

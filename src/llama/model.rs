@@ -48,6 +48,15 @@ impl Kernels {
     }
 }
 
+/// How much of a file is read.
+#[derive(Clone, Copy, PartialEq)]
+enum Depth {
+    Vocabulary,
+    /// Each weight has its place, and takes no memory.
+    Outline,
+    Whole,
+}
+
 /// A model that llama.cpp has loaded.
 pub struct Model {
     raw: NonNull<sys::llama_model>,
@@ -73,19 +82,28 @@ impl Model {
 
     /// With layers on a GPU, llama.cpp's own kernels compute the rest.
     pub fn load_with(path: &Path, kernels: Kernels, settings: Settings) -> Result<Model, Error> {
-        Model::read(path, kernels.isa()?.filter(|_| !settings.uses_gpu()), settings, false)
+        Model::read(path, kernels.isa()?.filter(|_| !settings.uses_gpu()), settings, Depth::Whole)
+    }
+
+    /// Lays a model out as [`load_with`](Self::load_with) would, only to be measured.
+    pub(crate) fn outline(
+        path: &Path,
+        kernels: Kernels,
+        settings: Settings,
+    ) -> Result<Model, Error> {
+        Model::read(path, kernels.isa()?.filter(|_| !settings.uses_gpu()), settings, Depth::Outline)
     }
 
     /// Loads a file's vocabulary and metadata, without the weights that a context needs.
     pub fn load_vocab(path: &Path) -> Result<Model, Error> {
-        Model::read(path, None, Settings::default(), true)
+        Model::read(path, None, Settings::default(), Depth::Vocabulary)
     }
 
     fn read(
         path: &Path,
         isa: Option<Isa>,
         settings: Settings,
-        vocab_only: bool,
+        depth: Depth,
     ) -> Result<Model, Error> {
         super::init();
         let failed = |cause| Error::Load { path: path.to_owned(), cause };
@@ -97,7 +115,7 @@ impl Model {
 
         // SAFETY: returns a plain value.
         let mut params = unsafe { sys::llama_model_default_params() };
-        params.vocab_only = vocab_only;
+        params.vocab_only = depth == Depth::Vocabulary;
         params.kv_overrides = rope.as_ptr();
         // Without a callback, llama.cpp draws its progress into the log.
         extern "C" fn go_on(_: f32, _: *mut std::ffi::c_void) -> bool {
@@ -113,6 +131,9 @@ impl Model {
         let overrides = device.as_ref().filter(|_| ties_embedding(path)).map(embedding_override);
         params.tensor_buft_overrides = overrides.as_ref().map_or(ptr::null(), |list| list.as_ptr());
         settings.apply_to_model(&mut params, device.is_some());
+        if depth == Depth::Outline {
+            (params.no_alloc, params.load_mode) = (true, sys::LLAMA_LOAD_MODE_NONE);
+        }
 
         let raw = log::explained(|| {
             // SAFETY: the path and the lists outlive the call.

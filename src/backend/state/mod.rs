@@ -125,8 +125,8 @@ impl Store {
             origin: located.origin,
             recipes,
             layout: model.cell_layout(),
-            incoming: Budget::new(fit.pool_bytes),
-            outgoing: Budget::new(fit.pool_bytes),
+            incoming: Budget::new(fit.transit_bytes),
+            outgoing: Budget::new(fit.transit_bytes),
             vocabulary: model.vocab().size(),
             model_name: located.name.clone(),
         })

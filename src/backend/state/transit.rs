@@ -9,9 +9,6 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// For a model whose pool takes next to nothing, as a recurrent one's does.
-const LEAST_MIB: u64 = 256;
-
 /// Counts mebibytes. Cells that are larger than all of it travel alone.
 pub(super) struct Budget {
     free: Arc<Semaphore>,
@@ -19,8 +16,8 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    pub fn new(pool_bytes: u64) -> Budget {
-        let whole = (pool_bytes >> 21).clamp(LEAST_MIB, u32::MAX.into());
+    pub fn new(bytes: u64) -> Budget {
+        let whole = (bytes >> 20).clamp(1, u32::MAX.into());
         Budget { free: Arc::new(Semaphore::new(whole as usize)), whole }
     }
 

@@ -19,7 +19,7 @@ use images::ImageArgs;
 use inert::Inert;
 use llama::LlamaArgs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
@@ -73,6 +73,9 @@ pub struct LoadArgs {
     /// Tokens in a prompt and its reply [default: the model's context, within the KV pool]
     #[arg(long, env, value_name = "N")]
     max_total_tokens: Option<NonZeroUsize>,
+    /// The memory to fit into [default: the container's limit, or the machine's memory]
+    #[arg(long, env, value_name = "BYTES")]
+    max_memory: Option<NonZeroU64>,
 
     #[command(flatten, next_help_heading = "Speed")]
     speed: SpeedArgs,
@@ -117,7 +120,7 @@ struct LimitArgs {
 
 #[derive(Debug, clap::Args)]
 struct SpeedArgs {
-    /// Threads that compute the model; 0 is one for each physical core
+    /// Threads that compute the model; 0 is one for each physical core, within the CPU quota
     #[arg(long, env, value_name = "N", default_value_t = 0)]
     #[arg(value_parser = clap::value_parser!(u16).range(..=512))]
     n_threads: u16,
@@ -240,6 +243,7 @@ impl LoadArgs {
             draft_gguf: speed.draft_gguf.as_deref().map(check_gguf).transpose()?,
             state_dir: None,
             images: self.images.options(),
+            max_memory: self.max_memory,
             wishes: Wishes {
                 threads: NonZeroUsize::new(speed.n_threads.into()),
                 max_total_tokens: self.max_total_tokens,

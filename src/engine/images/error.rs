@@ -38,6 +38,8 @@ pub enum ImageFault {
     Damaged(String),
     #[error("may have up to {MAX_PIXELS} pixels. Given: {width}x{height}")]
     Pixels { width: u32, height: u32 },
+    #[error("takes {needed} MiB to read, and this server has {room} for that; scale it down")]
+    Memory { needed: u64, room: u64 },
     #[error("may be up to {MAX_ASPECT_RATIO} times as long as it is wide. Given: {width}x{height}")]
     Shape { width: u32, height: u32 },
     #[error("is of no use to the projector: {}", .0.0)]

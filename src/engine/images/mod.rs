@@ -8,6 +8,7 @@ mod image;
 mod options;
 mod pixels;
 mod prompt;
+mod room;
 
 pub use error::{ImageError, ImageFault};
 #[cfg(feature = "fetch")]
@@ -23,12 +24,13 @@ use crate::model::Located;
 use crate::model::fit::Fit;
 use cache::Cache;
 use pixels::Pixels;
+use room::Room;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::Semaphore;
 use tokio::task;
 
 const MAX_IMAGES: usize = 100;
-/// Files that are decoded at once. Each takes a core from the model, and up to 1 GB of memory.
+/// Files that are decoded at once. Each takes a core from the model.
 const READERS: usize = 2;
 
 /// A model's projector, and the images that it has seen.
@@ -37,6 +39,7 @@ pub struct Images {
     max_bytes: usize,
     cache: Mutex<Cache>,
     readers: Arc<Semaphore>,
+    room: Arc<Room>,
     #[cfg(feature = "fetch")]
     fetcher: fetch::Fetcher,
 }
@@ -52,8 +55,17 @@ impl Images {
         let Some(projector) = options.load_projector(located, model, fit)? else {
             return Ok(None);
         };
+        let cache_bytes = options.cache_bytes.min((fit.image_bytes / 4) as usize);
+        let room = fit.image_bytes - cache_bytes as u64;
+        if cache_bytes < options.cache_bytes {
+            let [cache, room] = [cache_bytes as u64 >> 20, room >> 20];
+            tracing::info!(
+                "Memory is left for {cache} MiB of cached images, and {room} to read one"
+            );
+        }
         Ok(Some(Arc::new(Images {
-            cache: Mutex::new(Cache::new(options.cache_bytes / projector.row_bytes())),
+            room: Arc::new(Room::new(room)),
+            cache: Mutex::new(Cache::new(cache_bytes / projector.row_bytes())),
             projector: Arc::new(projector),
             max_bytes: options.max_bytes,
             readers: Arc::new(Semaphore::new(READERS)),
@@ -100,16 +112,20 @@ impl Images {
             None => {
                 let pixels = Pixels::open(file, is_coarse)?;
                 let layout = self.projector.layout(pixels.size)?;
+                let _claim = self.room.claim(pixels.peak_bytes())?;
                 pixels.check()?;
                 let picture = Arc::new(Picture::new(&layout, digest.as_bytes()));
                 key.map_or(picture.clone(), |key| self.cache().add(key, picture))
             }
         };
         // It is decoded again then. Until that, all the choices of a request share one copy.
-        let projector = self.projector.clone();
+        let (projector, room) = (self.projector.clone(), self.room.clone());
         let cut = move || {
-            let pixels = image.file().and_then(|file| Pixels::open(&file, is_coarse)?.read());
-            let pixels = pixels.map_err(|fault| ProjectorError(format!("it {fault}")))?;
+            let pixels = image.file().and_then(|file| {
+                let pixels = Pixels::open(&file, is_coarse)?;
+                Ok((room.claim(pixels.peak_bytes())?, pixels.read()?))
+            });
+            let (_claim, pixels) = pixels.map_err(|fault| ProjectorError(format!("it {fault}")))?;
             Tiles::cut(projector.clone(), pixels.dimensions(), &pixels)
         };
         Ok(Shown { picture, cut: Arc::new(cut) })

@@ -1,6 +1,5 @@
 //! What the operator decides about images, and the projector that follows from it.
 
-use crate::backend::STEP_ROWS;
 use crate::engine::LoadError;
 use crate::llama::{Model, Part, Projector, ProjectorError, ProjectorOptions};
 use crate::model::fit::Fit;
@@ -49,17 +48,12 @@ impl Default for ImageOptions {
 }
 
 impl ImageOptions {
-    fn file<'a>(&'a self, located: &'a Located) -> Option<&'a Path> {
+    pub(in crate::engine) fn file<'a>(&'a self, located: &'a Located) -> Option<&'a Path> {
         match &self.projector {
             ProjectorSource::Located => located.projector.as_deref(),
             ProjectorSource::File(path) => Some(path),
             ProjectorSource::None => None,
         }
-    }
-
-    /// The size of the projector. A file that cannot be read is reported when it is loaded.
-    pub(in crate::engine) fn weight_bytes(&self, located: &Located) -> u64 {
-        self.file(located).and_then(|path| path.metadata().ok()).map_or(0, |facts| facts.len())
     }
 
     pub(super) fn load_projector(
@@ -77,10 +71,9 @@ impl ImageOptions {
         let advice = if is_named { "" } else { "; --no-mmproj serves text alone" };
         let failed = |cause: &dyn ToString| LoadError::Images(cause.to_string() + advice);
         check_projector(path).map_err(|error| failed(&error))?;
-        let step_rows = STEP_ROWS.min(fit.pool_tokens);
         let options = ProjectorOptions {
             threads: fit.threads,
-            step_rows,
+            step_rows: fit.step_rows,
             min_rows: self.min_tokens,
             max_rows: self.max_tokens,
         };

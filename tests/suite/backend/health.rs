@@ -33,8 +33,10 @@ async fn health_after(seconds: u64, backend: &impl Backend) -> bool {
 #[tokio::test]
 async fn a_worker_is_unhealthy_while_it_is_stuck() {
     let backend = Setup::plain(&Tiny::new(Kind::Llama).path()).start().await;
-    // However slowly this machine lets the worker come to rest, it then stays there.
-    while !health_after(3600, &backend).await {
+    // A loaded machine may take a while to let the worker come to rest.
+    let mut tries = 0..1000;
+    while !health_after(100, &backend).await {
+        assert!(tries.next().is_some(), "an idle worker is taken for stuck");
         time::sleep(Duration::from_millis(10)).await;
     }
 

@@ -60,11 +60,12 @@ impl Setup {
         let fit = Fit {
             threads: 1,
             pool_tokens: self.cells,
-            pool_bytes: 0,
+            step_rows: self.cells.min(512),
             state_slots: 24,
             max_total_tokens: self.cells,
             max_input_tokens: self.cells - 1,
             max_text_tokens: self.cells - 1,
+            ..Fit::default()
         };
         let batching = Batching { speculate: self.speculate, ..Batching::default() };
         LlamaBackend::start(self.model, self.draft, fit, batching).await

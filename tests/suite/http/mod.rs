@@ -8,6 +8,7 @@ mod failures;
 mod flags;
 mod grammars;
 mod images;
+mod memory;
 mod messages;
 mod openai;
 mod operations;

@@ -50,6 +50,12 @@ impl Pixels<'_> {
         })
     }
 
+    /// The memory to read them: the decoder's own work, a turned copy, and RGB for us and for mtmd.
+    pub fn peak_bytes(&self) -> u64 {
+        let (width, height) = self.decoder.dimensions();
+        2 * self.decoder.total_bytes() + 6 * u64::from(width) * u64::from(height)
+    }
+
     /// Reads the pixels only to see that it can.
     pub fn check(self) -> Result<(), ImageFault> {
         Ok(DynamicImage::from_decoder(self.decoder).map(drop)?)
