@@ -26,7 +26,7 @@ impl Watchdog {
     }
 }
 
-/// It counts its own looks and reads no clock, so the time that a container is frozen is not lost.
+/// It counts its own looks and reads no clock, so time in a frozen container does not count.
 async fn watch(worker: Arc<Pulse>, verdict: Weak<AtomicBool>) {
     let (mut last, mut silence) = (None, 0u32);
     loop {

@@ -11,7 +11,6 @@ use crate::engine::{SANDBOX_COMMAND, run_sandbox};
 use clap::{Parser, Subcommand};
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::process;
 
 /// Serves GGUF models through the APIs of Text Generation Inference and OpenAI
 #[derive(Parser)]
@@ -60,7 +59,7 @@ pub async fn main() {
         Ok(()) => {}
     }
     // Returning would wait for a download or a load that a signal has cut short.
-    process::exit(outcome.is_err().into())
+    crate::llama::exit(outcome.is_err().into())
 }
 
 /// Writes a line to standard error, unless nobody reads that any more.

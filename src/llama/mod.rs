@@ -40,7 +40,8 @@ pub use settings::{CacheType, Gpu, Numa, Settings, Split};
 pub use vocab::Vocab;
 
 use llama_cpp_sys_2 as sys;
-use std::ffi::CString;
+use std::ffi::{CString, c_int};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
@@ -63,6 +64,16 @@ fn init() {
         // SAFETY: takes no arguments, and `Once` keeps it from running twice.
         unsafe { sys::llama_backend_init() };
     });
+}
+
+/// Ends the process while other threads may still be in llama.cpp. An ordinary exit would destroy
+/// its static tables under them, and so crash now and then.
+pub fn exit(code: u8) -> ! {
+    unsafe extern "C" {
+        safe fn _exit(code: c_int) -> !;
+    }
+    let _ = io::stdout().flush();
+    _exit(code.into())
 }
 
 fn c_path(path: &Path) -> Result<CString, String> {
