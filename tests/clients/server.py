@@ -1,5 +1,6 @@
 """The real binary, on a free port."""
 
+import os
 import re
 import subprocess
 from collections.abc import Iterator
@@ -8,15 +9,22 @@ from pathlib import Path
 from threading import Thread
 
 BINARY = Path(__file__).parents[2] / "target/release/tokenloom"
-FLAGS = "--model-id HuggingFaceTB/SmolLM2-135M-Instruct --port 0 --n-threads 1 --hostname 127.0.0.1"
-QUICK_STOP = "--shutdown-delay 0 --graceful-termination-timeout 1"
+# Variables, so that a test's flags can replace them.
+DEFAULTS = {
+    "MODEL_ID": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HOSTNAME": "127.0.0.1",
+    "PORT": "0",
+    "N_THREADS": "1",
+    "SHUTDOWN_DELAY": "0",
+    "GRACEFUL_TERMINATION_TIMEOUT": "1",
+}
 
 
 @contextmanager
 def serve(*flags: str) -> Iterator[tuple[str, list[str]]]:
     """Yields the URL and the lines of the log, which is whole once the block has ended."""
-    command = [str(BINARY), *FLAGS.split(), *QUICK_STOP.split(), *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    command, variables = [str(BINARY), *flags], os.environ | DEFAULTS
+    with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr is not None
         log: list[str] = []
         # A full pipe would block the server.
