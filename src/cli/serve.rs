@@ -22,7 +22,7 @@ pub async fn run(args: Args) -> Result<()> {
     let mut signals = Signals::new()?;
     args.inert.warn();
     let address = args.network.address();
-    let listener = listen(address).map_err(|why| anyhow!("cannot listen on {address}: {why}"))?;
+    let listener = listen(address).map_err(|why| cannot_listen(address, why))?;
     let address = listener.local_addr()?;
     let (front, (close, closed)) = (Front::new(args.router())?, oneshot::channel::<()>());
     let routes = telemetry::trace(front.routes());
@@ -75,6 +75,15 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
+}
+
+fn cannot_listen(address: SocketAddr, why: io::Error) -> anyhow::Error {
+    let remedy = if why.kind() == io::ErrorKind::PermissionDenied && address.port() < 1024 {
+        "; use a port from 1024 up, or set the sysctl net.ipv4.ip_unprivileged_port_start=0"
+    } else {
+        ""
+    };
+    anyhow!("cannot listen on {address}: {why}{remedy}")
 }
 
 /// Those that ask the server to stop.
