@@ -87,7 +87,7 @@ pub fn multiply<S: Simd, F: Unpack>(
             }
             let unpacked =
                 Weights::<S, 2>::unpack::<F>(s, unit(block), block % blocks, 0, &unit_scales);
-            bytes::prefetch::<S, F>(s, unit(block), block % blocks);
+            bytes::prefetch::<S, F>(s, unit(block), block % blocks, 0);
             // Centered weights need no bias, which would take a fourth vector instruction.
             let center = s.splat_int(i32::from_le_bytes([-bytes::zero_point::<F>() as u8; 4]));
             for word in 0..WORDS {

@@ -29,16 +29,16 @@ pub fn multiply<S: Simd, F: Unpack>(
     for (lines, input) in units {
         let (mut excess, scales) = (Sums::default(), scales::<S, F>(s, lines));
         for block in 0..blocks {
-            prefetch::<S, F>(s, lines, block);
+            let ahead = prefetch::<S, F>(s, lines, block, if paces::<S, F>() { tokens } else { 0 });
             let sums = if is_long { &mut *partials } else { &mut *totals };
             let (input, scales) = (&input[block * tokens..][..tokens], &scales);
             if S::REGISTERS >= 32 {
                 let weights = Weights::<S, 2>::unpack::<F>(s, lines, block, 0, scales);
-                weights.apply::<F>(input, sums, &mut excess);
+                weights.apply::<F>(input, sums, &mut excess, ahead);
             } else {
                 for vector in 0..2 {
                     let weights = Weights::<S, 1>::unpack::<F>(s, lines, block, vector, scales);
-                    weights.apply::<F>(input, sums, &mut excess);
+                    weights.apply::<F>(input, sums, &mut excess, ahead);
                 }
             }
         }
@@ -63,11 +63,28 @@ pub fn scales<S: Simd, F: Unpack>(s: S, lines: &[Line]) -> [[S::Ints; 2]; 8] {
     scales
 }
 
-/// Fetches one block's share of the weights that lie ahead.
+/// Whether each token fetches a line as it passes. Where unpacking is long, a whole share on top of
+/// it would leave the multipliers idle.
+const fn paces<S: Simd, F: Unpack>() -> bool {
+    S::REGISTERS >= 32 && matches!(F::LAYOUT.span, Span::Super) && F::BITS > 4
+}
+
+/// Fetches one block's share of the weights that lie ahead, but for the last lines, which are
+/// `left` to the caller. Returns the first of those.
 #[inline(always)]
-pub fn prefetch<S: Simd, F: Unpack>(s: S, lines: &[Line], block: usize) {
+pub fn prefetch<S: Simd, F: Unpack>(
+    s: S,
+    lines: &[Line],
+    block: usize,
+    left: usize,
+) -> *const Line {
     let share = lines.len().div_ceil(F::LAYOUT.columns / BLOCK);
-    s.prefetch_lines(lines.as_ptr().wrapping_add(block * share + PREFETCH), share, Fetch::Soon);
+    let (first, count) =
+        (lines.as_ptr().wrapping_add(block * share + PREFETCH), share.saturating_sub(left));
+    if count > 0 {
+        s.prefetch_lines(first, count, Fetch::Soon);
+    }
+    first.wrapping_add(count)
 }
 
 /// The unpacked weight that stands for zero, if a [bias](Block::bias) takes that out.
@@ -76,6 +93,17 @@ pub const fn zero_point<F: Unpack>() -> i32 {
         (Zero::Level(zero), Scaling::Float) => zero,
         (Zero::Level(_), Scaling::Folded) => FOLDED_ZERO,
         _ => 0,
+    }
+}
+
+/// Tokens to take at a time: enough independent chains of dot products to hide their latency, yet
+/// few enough to fit the registers.
+const fn group_size<S: Simd, F: Unpack>() -> usize {
+    match (S::REGISTERS >= 32, F::SCALING, F::LAYOUT.span) {
+        (false, Scaling::Paired, _) => 2,
+        (true, Scaling::Paired, _) | (true, _, Span::Block) => 3,
+        (true, ..) if !F::CROSSED => 6,
+        _ => 4,
     }
 }
 
@@ -121,7 +149,13 @@ impl<S: Simd, const V: usize> Weights<S, V> {
     /// Adds each token's product with these weights to its sums. What crossing adds to every
     /// token's sums alike goes to `excess` too.
     #[inline(always)]
-    fn apply<F: Unpack>(mut self, input: &[Block], sums: &mut [Sums], excess: &mut Sums) {
+    fn apply<F: Unpack>(
+        mut self,
+        input: &[Block],
+        sums: &mut [Sums],
+        excess: &mut Sums,
+        ahead: *const Line,
+    ) {
         if F::CROSSED {
             let (s, own) = (self.s, cross::prepare(self.s, &mut self.words));
             for v in 0..V {
@@ -129,22 +163,34 @@ impl<S: Simd, const V: usize> Weights<S, V> {
                 s.store(s.mul_add(s.convert(own[v]), scale, s.load(place)), place);
             }
         }
-        // Enough independent chains of dot products to hide their latency, yet fit the registers.
-        let step = if F::SCALING == Scaling::Paired { 2 } else { 4 };
-        let (whole, rest) = input.split_at(input.len() - input.len() % step);
-        let (whole_sums, rest_sums) = sums.split_at_mut(whole.len());
-        for (input, sums) in whole.chunks_exact(step).zip(whole_sums.chunks_exact_mut(step)) {
-            match step {
-                4 => self.apply_to::<F, 4>(input, sums),
-                _ => self.apply_to::<F, 2>(input, sums),
+        let done = self.apply_in_groups::<F, 6>(input, sums, ahead, 0);
+        let done = self.apply_in_groups::<F, 4>(input, sums, ahead, done);
+        let done = self.apply_in_groups::<F, 3>(input, sums, ahead, done);
+        let done = self.apply_in_groups::<F, 2>(input, sums, ahead, done);
+        self.apply_in_groups::<F, 1>(input, sums, ahead, done);
+    }
+
+    /// Takes the tokens after those that are `done` by `T` at a time, and counts them in.
+    #[inline(always)]
+    fn apply_in_groups<F: Unpack, const T: usize>(
+        &self,
+        input: &[Block],
+        sums: &mut [Sums],
+        ahead: *const Line,
+        mut done: usize,
+    ) -> usize {
+        if const { T <= group_size::<S, F>() } {
+            while let Some(input) = input[done..].first_chunk::<T>() {
+                if paces::<S, F>() {
+                    for t in 0..T {
+                        self.s.prefetch(ahead.wrapping_add(done + t).cast(), Fetch::Soon);
+                    }
+                }
+                self.apply_to::<F, T>(input, &mut sums[done..][..T]);
+                done += T;
             }
         }
-        match (rest, rest_sums) {
-            ([_, _, _], sums @ [_, _, _]) => self.apply_to::<F, 3>(rest, sums),
-            ([_, _], sums @ [_, _]) => self.apply_to::<F, 2>(rest, sums),
-            ([_], sums @ [_]) => self.apply_to::<F, 1>(rest, sums),
-            _ => {}
-        }
+        done
     }
 
     #[inline(always)]
@@ -161,6 +207,7 @@ impl<S: Simd, const V: usize> Weights<S, V> {
             for t in 0..T {
                 quants[t] = &input[t].words[words.clone()];
                 if F::SCALING == Scaling::Paired {
+                    // One half will round down and the other up, so that errors do not pile up.
                     dots[group][t] = [s.splat_int(group as i32); V];
                 } else if zero_point::<F>() != 0 && !(F::PRODUCT_BITS == 8 && S::CENTERS_BYTES) {
                     dots[group][t] = [s.splat_int(input[t].bias(zero_point::<F>())); V];

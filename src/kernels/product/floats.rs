@@ -7,8 +7,8 @@ use super::widen::Widen;
 use super::{PREFETCH, Sums};
 use crate::kernels::simd::{Fetch, Line, Simd, unroll};
 
-/// Units of 16 columns in a stretch.
-const STRETCH: usize = 8;
+/// Lines in a stretch.
+const STRETCH: usize = 128;
 
 /// Adds to `totals` the products of a panel with each token's `input`, laid out as
 /// `[block][token]`.
@@ -17,7 +17,7 @@ pub fn multiply<S: Simd, F: Widen>(s: S, panel: &[Line], input: &[i32], totals: 
     let tokens = totals.len();
     let groups = tokens.div_ceil(if S::REGISTERS >= 32 { 12 } else { 6 });
     let (lines, words) = (F::LAYOUT.lines(), F::LAYOUT.span.float_words());
-    let stretches = panel.chunks(STRETCH * lines).zip(input.chunks(STRETCH * tokens * words));
+    let stretches = panel.chunks(STRETCH).zip(input.chunks(STRETCH / lines * tokens * words));
     for (weights, input) in stretches {
         let ahead = weights.as_ptr().wrapping_add(PREFETCH).cast();
         // The groups share the fetching, so that it goes at an even pace.

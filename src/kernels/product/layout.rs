@@ -17,7 +17,7 @@ pub struct Layout {
     pub span: Span,
     pub columns: usize,
     pub bytes: usize,
-    /// The bytes of each 16-bit field, which becomes one line. Each word of the other bytes becomes
+    /// The bytes of each 16-bit field, in order. A field becomes one line. Each word of the other bytes becomes
     /// two lines, after those.
     pub halves: &'static [[usize; 2]],
 }

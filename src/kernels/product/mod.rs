@@ -70,7 +70,8 @@ pub struct Sums([[f32; LANES]; 2]);
 pub struct Tile {
     tokens: usize,
     totals: [Sums; MAX_TOKENS],
-    /// Sums within a [`Span::Super`], before the input's scale. All zero between spans.
+    /// Sums within a [`Span::Super`], before the input's scale. All zero between spans. For a
+    /// format with factors, they hold the bits of integers.
     partials: [Sums; MAX_TOKENS],
 }
 

@@ -154,11 +154,32 @@ fn every_format_matches_ggml_s_reading_of_it() {
                             row.iter().zip(token).map(|(&w, &x)| f64::from(w) * f64::from(x));
                         let error = f64::from(result) - terms.clone().sum::<f64>();
                         let size: f64 = terms.map(f64::abs).sum();
-                        assert!(error.abs() <= 1e-4 * size, "{isa:?} {format:?} {fill:?}: {error}");
+                        // Q6_K drops the last bit of each dot product.
+                        let share = if format == Format::Q6_K { 1e-4 } else { 2e-5 };
+                        assert!(
+                            error.abs() <= share * size,
+                            "{isa:?} {format:?} {fill:?}: {error}"
+                        );
                     }
                 }
             }
         }
+    }
+}
+
+#[test]
+fn an_input_rounds_to_the_nearest_bfloat16() {
+    let random = &mut ChaCha8Rng::seed_from_u64(4);
+    let mut row: Vec<f32> = (0..COLUMNS).map(|_| random.random_range(-3.0..3.0)).collect();
+    let ties = [0x3F80_8000, 0x3F81_8000, 0xBF81_8000].map(f32::from_bits);
+    row.splice(..8, ties.into_iter().chain([-0.0, 1e-40, f32::MAX, f32::NEG_INFINITY, f32::NAN]));
+    let expected: Vec<u16> = row.iter().map(|&x| bf16::from_f32(x).to_bits()).collect();
+    for isa in Isa::available() {
+        let mut rounded: Vec<u16> = Vec::new();
+        encode(isa, Format::BF16_Paired.encoding(), &row, |_, block| {
+            rounded.extend_from_slice(cast_slice(block))
+        });
+        assert_eq!(rounded, expected, "{isa:?}");
     }
 }
 

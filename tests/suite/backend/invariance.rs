@@ -88,7 +88,7 @@ async fn a_real_model() {
 
 #[tokio::test]
 async fn every_format_on_every_instruction_set() {
-    for quantization in ["q4_0", "q8_0", "q4_k_m", "q5_k_m", "f16"] {
+    for quantization in ["q4_0", "q8_0", "q4_k_m", "q5_k_m", "q2_k", "f16", "bf16"] {
         let path = Tiny { quantization, ..Tiny::new(Kind::Llama) }.path();
         for kernels in our_kernels() {
             let setup = Setup { model: load(&path, kernels), ..Setup::plain(&path) };

@@ -36,6 +36,7 @@ pub enum Scaling {
     /// One float multiplies its dot product.
     Float,
     /// Two [`factors`](Unpack::factors) multiply the dot products of its halves, in one step.
+    /// Each loses its last bit to fit an `i16`: a thirtieth of the error that rounding the input has.
     Paired,
     /// The two multiply the weights, once for all tokens, since the products still fit a byte.
     Folded,
