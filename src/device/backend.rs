@@ -2,7 +2,7 @@
 //! ggml's share one pool of threads.
 
 use super::ffi::*;
-use super::program::{Program, gather_products};
+use super::program::{Program, gather_products, late_reads};
 use super::stage::Work;
 use super::tensor::Tensor;
 use super::{Device, name};
@@ -85,12 +85,16 @@ pub unsafe extern "C" fn set_threads(backend: ggml_backend_t, threads: c_int) {
 unsafe extern "C" fn optimize(
     backend: ggml_backend_t,
     graph: *mut ggml_cgraph,
-    _: *mut ggml_backend_graph_optimize_params,
+    params: *mut ggml_backend_graph_optimize_params,
 ) {
-    // SAFETY: ggml passes our backend, and a graph whose nodes are ours to reorder.
+    // SAFETY: ggml passes our backend, a graph whose nodes are ours to reorder, and a callback.
     unsafe {
         let device = Device::of((*backend.cast::<ggml_backend>()).device);
         gather_products(device, Tensor::nodes(&*graph));
+        let ggml_backend_graph_optimize_params { add_alloc_dep, user_data } = params.read();
+        for (tensor, until) in late_reads(Tensor::nodes(&*graph)) {
+            add_alloc_dep.expect("ggml's own")(user_data, tensor.raw(), until.raw());
+        }
     }
 }
 

@@ -53,10 +53,15 @@ impl<'a> Tensor<'a> {
     }
 
     /// Calls `visit` with each piece of some of its `bytes`: where it lies, and its part of them.
-    fn pieces(self, bytes: Range<usize>, writes: bool, visit: impl FnMut(*mut u8, Range<usize>)) {
-        match self.base().pools() {
-            Some(mut pools) => pools.visit(self, bytes, writes, visit),
-            None => Pools::default().visit(self, bytes, writes, visit),
+    fn pieces(
+        self,
+        bytes: Range<usize>,
+        writes: bool,
+        mut visit: impl FnMut(*mut u8, Range<usize>),
+    ) {
+        match self.base().pools().as_mut().and_then(|pools| pools.get(self.base())) {
+            Some(pool) => pool.visit(self, bytes, writes, visit),
+            None => visit(self.data.wrapping_byte_add(bytes.start).cast(), 0..bytes.len()),
         }
     }
 }

@@ -181,6 +181,15 @@ impl Rows {
         Rows { counts: [count, 1, 1], strides: [0; 3], ..self }
     }
 
+    /// The same values as `count` longer rows, if they are dense.
+    pub fn joined(self, count: usize) -> Option<Rows> {
+        let width = self.width * self.count() / count;
+        let fits = self.count().is_multiple_of(count)
+            && self.extent().len() == count * width * size_of::<f32>();
+        let strides = [width * size_of::<f32>(), 0, 0];
+        fits.then_some(Rows { width, counts: [count, 1, 1], strides, ..self })
+    }
+
     pub fn count(&self) -> usize {
         self.counts.iter().product()
     }

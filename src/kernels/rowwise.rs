@@ -1,7 +1,7 @@
 //! The small steps between products. Each changes one token's row in place.
 
 use super::Isa;
-use super::simd::{Fold, LANES, Simd, vectorize};
+use super::simd::{Fold, LANES, Simd, unroll, vectorize};
 use std::f32::consts::LOG2_E;
 
 /// A row, as whole vectors.
@@ -100,6 +100,32 @@ pub fn normalize(isa: Isa, row: &mut Row, width: usize, epsilon: f32) {
     })
 }
 
+/// Multiplies each stretch of `width` values, a power of two, by the Hadamard matrix that is its
+/// own inverse. That spreads an outlier over its whole stretch.
+pub fn mix(isa: Isa, row: &mut Row, width: usize) {
+    let (factor, vectors) = ((width as f32).sqrt().recip(), width / LANES);
+    vectorize!(isa, |s| for part in row.chunks_mut(vectors) {
+        for vector in part.iter_mut() {
+            let mut x = s.mul(s.load(vector), s.splat(factor));
+            unroll!(run in [1, 2, 4, 8] => {
+                let signs = std::array::from_fn(|lane| if lane & run == 0 { 1.0 } else { -1.0 });
+                let [a, b] = s.exchange(s.bits(x), s.bits(x), run);
+                x = s.mul_add(s.floats(b), s.load(&signs), s.floats(a));
+            });
+            s.store(x, vector);
+        }
+        for level in 0..vectors.ilog2() {
+            for pair in 0..vectors / 2 {
+                let low = pair + (pair >> level << level);
+                let high = low + (1 << level);
+                let [a, b] = [s.load(&part[low]), s.load(&part[high])];
+                s.store(s.add(a, b), &mut part[low]);
+                s.store(s.sub(a, b), &mut part[high]);
+            }
+        }
+    })
+}
+
 /// Which two values of a head a rotary embedding turns together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pairing {
@@ -131,7 +157,7 @@ pub fn rotate(isa: Isa, pairing: Pairing, row: &mut Row, turned: &Row) {
                     let x = s.bits(s.load(&head[i]));
                     let [a, b] = s.exchange(x, x, 1);
                     let pair = [s.floats(a), s.floats(b)];
-                    s.store(mix(s, pair, &first[i], &second[i]), &mut head[i]);
+                    s.store(weigh_pair(s, pair, &first[i], &second[i]), &mut head[i]);
                 }
             }
             Pairing::Halves => {
@@ -139,7 +165,7 @@ pub fn rotate(isa: Isa, pairing: Pairing, row: &mut Row, turned: &Row) {
                 for low in 0..half {
                     let pair = [s.load(&head[low]), s.load(&head[low + half])];
                     for i in [low, low + half] {
-                        s.store(mix(s, pair, &first[i], &second[i]), &mut head[i]);
+                        s.store(weigh_pair(s, pair, &first[i], &second[i]), &mut head[i]);
                     }
                 }
             }
@@ -148,6 +174,11 @@ pub fn rotate(isa: Isa, pairing: Pairing, row: &mut Row, turned: &Row) {
 }
 
 #[inline(always)]
-fn mix<S: Simd>(s: S, [a, b]: [S::Floats; 2], x: &[f32; LANES], y: &[f32; LANES]) -> S::Floats {
+fn weigh_pair<S: Simd>(
+    s: S,
+    [a, b]: [S::Floats; 2],
+    x: &[f32; LANES],
+    y: &[f32; LANES],
+) -> S::Floats {
     s.mul_add(a, s.load(x), s.mul(b, s.load(y)))
 }

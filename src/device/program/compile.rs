@@ -1,6 +1,6 @@
 //! From a graph's nodes to stages of our kernels, and the nodes that need ggml's threads.
 
-use super::attentions::{Role, Roles};
+use super::attentions::{Role, Roles, Store};
 use super::rotation::Rotation;
 use crate::device::Device;
 use crate::device::ffi::*;
@@ -71,7 +71,7 @@ impl<'a> Compiled<'a> {
         compiled.positions = rotary.and_then(|node| node.source(1)).filter(|p| p.is_leaf());
         for &node in nodes.iter().filter(|node| node.computes()) {
             let taken = match node.op {
-                _ if let Some(&role) = roles.get(&node.raw()) => compiled.attention(role, node),
+                _ if let Some(role) = roles.get(&node.raw()) => compiled.attention(role, node),
                 GGML_OP_MUL_MAT | GGML_OP_MUL_MAT_ID => compiled.product(device, node, &used_once),
                 GGML_OP_GET_ROWS => compiled.lookup(device, node),
                 GGML_OP_ROPE => compiled.rotation(node),
@@ -146,13 +146,17 @@ impl<'a> Compiled<'a> {
             && activation(node).is_some_and(|how| stage.fuse_gate(how, [gate, up], node))
     }
 
-    fn attention(&mut self, role: Role<'a>, node: Tensor<'a>) -> Option<()> {
-        match role {
-            Role::Writes(cells) => self.step(Step::store(node, cells)?, node),
-            Role::Known => {}
-            Role::Attends(form) => {
-                let stage = AttentionStage::new(form, &mut self.plans);
-                self.stage(Stage::Attention(stage), node);
+    fn attention(&mut self, role: &Role<'a>, node: Tensor<'a>) -> Option<()> {
+        match *role {
+            Role::Writes(Store { input, cells, indices }) => {
+                self.step(Step::store(input, cells, indices), node)
+            }
+            Role::Mixes(tokens) => self.step(Step::mix(node, tokens)?, node),
+            Role::Idle => {}
+            Role::Attends(ref form) => {
+                for stage in AttentionStage::both(**form, &mut self.plans) {
+                    self.stage(Stage::Attention(stage), node);
+                }
             }
         }
         Some(())

@@ -5,9 +5,9 @@
 
 mod attentions;
 mod compile;
-mod memo;
 mod rotation;
 
+pub use attentions::late_reads;
 pub use compile::gather_products;
 
 use super::Device;
@@ -17,8 +17,8 @@ use super::ffi::*;
 use super::stage::{Routing, Scratch, Shared, Stage};
 use super::tensor::Tensor;
 use crate::kernels::{Isa, Line};
+use attentions::Memo;
 use compile::{Compiled, Part};
-use memo::Memo;
 use std::cell::{RefCell, UnsafeCell};
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
@@ -45,8 +45,6 @@ pub struct Program {
     routing: UnsafeCell<Routing>,
     /// Unlike all else here, it lasts from graph to graph.
     memo: Memo,
-    /// The input that `compiled` keeps cells of in the memo, and whether it only reads them.
-    memo_source: Option<(Tensor<'static>, bool)>,
 }
 
 impl Program {
@@ -63,7 +61,6 @@ impl Program {
             input_start: ptr::null_mut(),
             routing: UnsafeCell::default(),
             memo: Memo::default(),
-            memo_source: None,
         }
     }
 
@@ -80,8 +77,8 @@ impl Program {
         // llama.cpp reuses a graph while the shapes stay the same. A part of a graph has no uid.
         let is_current = graph.uid != 0
             && (graph.uid, threads) == (self.uid, self.compiled.threads)
-            // SAFETY: the caller's promise, and the input is this graph's.
-            && self.memo_source.is_none_or(|(input, known)| known && unsafe { self.memo.follow(input) });
+            // SAFETY: the caller's promise, and it is the graph that was compiled last.
+            && unsafe { self.memo.suits_last_graph() };
         if !is_current {
             // SAFETY: ggml gives a graph a new uid whenever it changes.
             unsafe { self.compile(device, graph, threads) }?;
@@ -112,10 +109,9 @@ impl Program {
         let nodes = unsafe { Tensor::nodes(graph) };
         // SAFETY: as above.
         let used_once = |node: Tensor| unsafe { node.is_used_once(graph) };
-        let mut roles = attentions::find(nodes)?;
+        let mut roles = attentions::find(nodes, used_once)?;
         // SAFETY: as above.
-        self.memo_source =
-            unsafe { attentions::recall(nodes, &mut roles, &mut self.memo, used_once) };
+        unsafe { self.memo.recall(nodes, &mut roles, used_once) };
         self.compiled = Compiled::new(device, nodes, &roles, used_once, threads);
         self.uid = graph.uid;
         self.input.resize(self.compiled.input_lines.max(self.input.len()), Line::default());

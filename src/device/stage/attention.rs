@@ -1,59 +1,67 @@
-//! Flash attention, over a KV pool or over the keys and values of one batch.
+//! Attention, over a KV pool or over the keys and values of one batch.
 
 use super::Shared;
 use crate::device::cells::Cells;
 use crate::device::ffi::*;
 use crate::device::tensor::{Rows, Tensor};
 use crate::kernels::Isa;
-use crate::kernels::attention::{Attention, History, Mask, MaskValues, Plan, Shape, Workspace};
+use crate::kernels::attention::{
+    Attention, Bias, BucketBiases, History, Mask, MaskValues, Plan, Scoring, Shape, Workspace,
+};
+use half::f16;
 use std::slice;
 
-/// An attention node that our kernel covers.
+/// One layer's attention, in a form that our kernel covers.
 #[derive(Clone, Copy)]
 pub struct Form<'a> {
-    scale: f32,
-    queries: Tensor<'a>,
+    pub sight: Sight<'a>,
+    /// As `[element, row, head]`: floats, of which each head's are dense.
+    pub queries: Tensor<'a>,
     /// The keys and the values.
     pub cells: [Cells<'a>; 2],
+    /// In a pool, the cell that each row is written to, as `i64`s.
+    pub written: Option<Tensor<'a>>,
     /// A row for each token.
-    out: Rows,
-    sight: Sight<'a>,
-    /// In a pool, the cell that each row is written to.
-    written: Option<Tensor<'a>>,
+    pub out: Rows,
+    /// All but what the two fields below add.
+    pub scoring: Scoring<'static>,
+    /// A float for each head.
+    pub sinks: Option<Tensor<'a>>,
+    pub buckets: Option<Buckets<'a>>,
 }
 
 /// What the layers that share a plan have in common.
 #[derive(Clone, Copy, PartialEq)]
-struct Sight<'a> {
-    shape: Shape,
-    rows: usize,
-    cells: usize,
-    mask: Option<Tensor<'a>>,
+pub struct Sight<'a> {
+    pub shape: Shape,
+    pub rows: usize,
+    pub cells: usize,
+    /// Filled before the graph runs, in F16 or F32.
+    pub mask: Option<Tensor<'a>>,
+    pub has_distances: bool,
 }
 
-impl<'a> Form<'a> {
-    pub fn new(node: Tensor<'a>, cells: [Cells<'a>; 2], key_writer: Tensor<'a>) -> Option<Self> {
-        let (queries, keys) = (node.source(0)?, node.source(1)?);
-        let ([head_size, rows, heads, streams], [_, seen, kv_heads, _]) =
-            (queries.shape(), keys.shape());
-        let [scale, alibi, softcap] = [0, 1, 2].map(|index| node.float_parameter(index));
-        // A mask is read before the graph runs, and so before any cast of it.
-        let uncast = |mask: Tensor<'a>| mask.source(0).filter(|_| mask.op == GGML_OP_CPY);
-        let mask = node.source(3).map(|mask| uncast(mask).unwrap_or(mask));
-        let covered = (streams, alibi, softcap) == (1, 0.0, 0.0)
-            && node.source(4).is_none() // sinks
-            && (queries.type_, queries.nb[0]) == (GGML_TYPE_F32, size_of::<f32>())
-            && head_size >= 2
-            && heads % kv_heads == 0
-            && mask.is_none_or(|mask| {
-                mask.is_leaf()
-                    && matches!(mask.type_, GGML_TYPE_F16 | GGML_TYPE_F32)
-                    && mask.shape() == [seen, rows, 1, 1]
-            });
-        let sight = Sight { shape: Shape { heads, kv_heads, head_size }, rows, cells: seen, mask };
-        let written = key_writer.source(1).filter(|_| key_writer.op == GGML_OP_SET_ROWS);
-        let out = Rows::new(node, 2).filter(|_| covered)?;
-        Some(Form { scale, queries, cells, out, sight, written })
+/// T5's bias.
+#[derive(Clone, Copy)]
+pub struct Buckets<'a> {
+    /// An `i32` for each row and cell.
+    pub indices: Tensor<'a>,
+    /// Loaded weights in F16 or F32, as `[head, bucket]`.
+    pub table: Tensor<'a>,
+}
+
+impl Buckets<'_> {
+    fn by_head(self) -> Vec<BucketBiases> {
+        // SAFETY: a graph is compiled only for a loaded model, and the type is known.
+        let weight = |index: usize| unsafe {
+            match self.table.type_ {
+                GGML_TYPE_F16 => self.table.values::<f16>().get(index).map(|half| half.to_f32()),
+                _ => self.table.values().get(index).copied(),
+            }
+        };
+        let heads = self.table.shape()[0];
+        let biases = |head| std::array::from_fn(|i| weight(i * heads + head).unwrap_or(0.0));
+        (0..heads).map(biases).collect()
     }
 }
 
@@ -70,9 +78,9 @@ impl SharedPlan<'_> {
     /// # Safety
     /// llama.cpp has filled the graph's inputs, and nothing has run yet.
     pub unsafe fn renew(&mut self, isa: Isa, positions: &[i32], threads: usize) {
-        let Form { sight: Sight { shape, rows, cells, mask }, written, cells: [keys, _], .. } =
-            self.form;
-        // SAFETY: the caller's promise; `Form::new` and `Step::store` have checked the types.
+        let Form { sight, written, cells: [keys, _], .. } = self.form;
+        let Sight { shape, rows, cells, mask, has_distances } = sight;
+        // SAFETY: the caller's promise, and a form's tensors have the types that it states.
         let (values, written) = unsafe {
             let values = mask.map_or(MaskValues::Open, |mask| match mask.type_ {
                 GGML_TYPE_F16 => MaskValues::Halves(mask.values()),
@@ -81,54 +89,74 @@ impl SharedPlan<'_> {
             (values, written.map_or(&[][..], |written| written.values::<i64>()))
         };
         let (mut pools, mut none) = (keys.home.pools(), History::default());
-        let history = pools.as_mut().and_then(|p| p.history(keys.home)).unwrap_or(&mut none);
+        let record = pools.as_mut().and_then(|pools| pools.get(keys.home));
+        let history = record.map_or(&mut none, |record| &mut record.history);
         written.iter().for_each(|&cell| history.record(cell as usize));
         let positions = if positions.len() == rows { positions } else { &[] };
-        let mask = Mask { rows, cells, values, history, written, positions };
+        let mask = Mask { rows, cells, values, has_distances, history, written, positions };
         self.plan = Plan::new(isa, shape, &mask, threads);
     }
 }
 
 pub struct AttentionStage<'a> {
-    form: Form<'a>,
+    form: Box<Form<'a>>,
     plan: usize,
+    /// Whether it runs the plan's merges, which as a rule are none, or its tasks.
+    merges: bool,
+    biases: Vec<BucketBiases>,
 }
 
 impl<'a> AttentionStage<'a> {
-    /// Adds to `plans`, unless one of them serves.
-    pub fn new(form: Form<'a>, plans: &mut Vec<SharedPlan<'a>>) -> AttentionStage<'a> {
+    /// A layer's stages, in order. Adds to `plans`, unless one of them serves.
+    pub fn both(form: Form<'a>, plans: &mut Vec<SharedPlan<'a>>) -> [AttentionStage<'a>; 2] {
         let plan = plans.iter().position(|known| known.form.sight == form.sight);
         let plan = plan.unwrap_or_else(|| {
             plans.push(SharedPlan { form, plan: Plan::default() });
             plans.len() - 1
         });
-        AttentionStage { form, plan }
+        let biases = form.buckets.map(Buckets::by_head).unwrap_or_default();
+        [(false, biases), (true, Vec::new())].map(|(merges, biases)| AttentionStage {
+            form: Box::new(form),
+            plan,
+            merges,
+            biases,
+        })
     }
 
     pub(super) fn tasks(&self, plans: &[SharedPlan]) -> usize {
-        plans[self.plan].plan.tasks()
+        let plan = &plans[self.plan].plan;
+        if self.merges { plan.merges() } else { plan.tasks() }
     }
 
     /// # Safety
     /// As for [`Stage::run`](super::Stage::run).
     pub(super) unsafe fn run(&self, task: usize, shared: Shared, work: &mut Workspace) {
-        let Form { scale, queries, cells, out, sight: Sight { shape, .. }, .. } = self.form;
-        let size = shape.head_size;
-        // SAFETY: this stage writes neither cells nor queries, whose heads are dense. A plan gives
-        // each head of each row to one task, which takes its result once.
+        let Form { sight: Sight { shape, cells, .. }, queries, out, scoring, .. } = *self.form;
+        let (task, Shape { key_size, value_size, .. }) =
+            ((&shared.plans[self.plan].plan, task), shape);
+        // SAFETY: a form's tensors have the types that it states, and these stages write none but
+        // `out`. A plan gives each head of each row to one task or merge, which takes it once.
         unsafe {
-            let [keys, values] =
-                cells.map(|cells| slice::from_raw_parts(cells.data, cells.layout.size()));
-            Attention { shape, scale, keys, values }.run(
-                shared.isa,
-                (&shared.plans[self.plan].plan, task),
-                work,
-                |row, head| {
-                    let query = queries.data.byte_add(row * queries.nb[1] + head * queries.nb[2]);
-                    slice::from_raw_parts(query.cast(), size)
-                },
-                |row, head| slice::from_raw_parts_mut(out.start(row).add(head * size), size),
-            );
+            let buckets = self.form.buckets.map(|buckets| Bias::Buckets {
+                buckets: buckets.indices.values(),
+                cells,
+                table: &self.biases,
+            });
+            let sinks = self.form.sinks.map(|sinks| sinks.values());
+            let scoring = Scoring { bias: buckets.or(scoring.bias), sinks, ..scoring };
+            let [keys, values] = self.form.cells.map(|cells| cells.read());
+            let attention = Attention { shape, scoring, keys, values };
+            let query = |row: usize, head: usize| {
+                let query = queries.data.byte_add(row * queries.nb[1] + head * queries.nb[2]);
+                slice::from_raw_parts(query.cast(), key_size)
+            };
+            let out = |row: usize, head: usize| {
+                slice::from_raw_parts_mut(out.start(row).add(head * value_size), value_size)
+            };
+            match self.merges {
+                false => attention.run(shared.isa, task, work, query, out),
+                true => attention.merge(shared.isa, task, work, out),
+            }
         }
     }
 }

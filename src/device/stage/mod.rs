@@ -7,7 +7,7 @@ mod routing;
 mod rowwise;
 mod stock;
 
-pub use attention::{AttentionStage, Form, SharedPlan};
+pub use attention::{AttentionStage, Buckets, Form, SharedPlan, Sight};
 pub use input::InputLayout;
 pub use product::{Packing, ProductStage};
 pub use routing::{Choices, Routing};

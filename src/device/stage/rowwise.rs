@@ -7,9 +7,8 @@ use crate::device::ffi::*;
 use crate::device::matrix::Matrix;
 use crate::device::tensor::{Rows, Tensor, meet};
 use crate::kernels::LANES;
+use crate::kernels::product;
 use crate::kernels::rowwise::{self, Activation, Binary, Pairing};
-use crate::kernels::{attention, product};
-use std::slice;
 
 /// Rows in a task. Neighbours in a product's input share cache lines, so they share a thread.
 const TASK_ROWS: usize = 4;
@@ -43,6 +42,8 @@ enum Change<'a> {
         centers: bool,
     },
     Rotate(Pairing, Rows),
+    /// Multiplies each stretch of this width by a Hadamard matrix.
+    Mix(usize),
 }
 
 /// The activation of a unary node, or of a gated one.
@@ -84,18 +85,15 @@ impl<'a> Step<'a> {
         Step { input, action: Action::Encode(layout) }
     }
 
-    /// The step for a node that writes `cells`.
-    pub fn store(node: Tensor<'a>, cells: Cells<'a>) -> Option<Step<'a>> {
-        let (source, indices) = (node.source(0)?, node.source(1)?);
-        let (input, indices) = match node.op {
-            GGML_OP_CPY if node == cells.home => (Rows::of_heads(source)?, None),
-            GGML_OP_SET_ROWS if indices.is_leaf() && indices.type_ == GGML_TYPE_I64 => {
-                (Rows::new(source, 1).filter(|_| source.ne[2..] == [1, 1])?, Some(indices))
-            }
-            _ => return None,
-        };
-        let whole = input.width == cells.layout.heads * cells.layout.head_size;
-        whole.then_some(Step { input, action: Action::Store { cells, indices } })
+    pub fn store(input: Rows, cells: Cells<'a>, indices: Option<Tensor<'a>>) -> Step<'a> {
+        Step { input, action: Action::Store { cells, indices } }
+    }
+
+    /// The step for a product with a Hadamard matrix, whose rows belong to so many `tokens`.
+    pub fn mix(node: Tensor, tokens: usize) -> Option<Step<'a>> {
+        let [input, out] = [node.source(1)?, node].map(|rows| Rows::new(rows, 1)?.joined(tokens));
+        let change = Change::Mix(node.shape()[0]);
+        Some(Step { input: input?, action: Action::Change { out: out?, change } })
     }
 
     fn change(node: Tensor<'a>, dimensions: usize) -> Option<Step<'a>> {
@@ -208,20 +206,15 @@ impl<'a> Step<'a> {
                             }
                             rowwise::normalize(isa, out, width, epsilon)
                         }
+                        Change::Mix(width) => rowwise::mix(isa, out, width),
                         Change::Rotate(pairing, turned) => {
                             rowwise::rotate(isa, pairing, out, turned.get(row).as_chunks().0)
                         }
                     }
                 }
-                Action::Store { cells: Cells { data, side, layout, .. }, indices } => {
+                Action::Store { cells, indices } => {
                     let cell = indices.map_or(row, |indices| indices.values::<i64>()[row] as usize);
-                    assert!(cell < layout.cells);
-                    let outs = (0..layout.heads).map(|head| {
-                        let start = data.add(layout.place(cell, head));
-                        slice::from_raw_parts_mut(start, layout.head_size)
-                    });
-                    let heads = self.input.get(row).chunks(layout.head_size);
-                    attention::encode(isa, *side, heads.zip(outs));
+                    cells.write(isa, cell, self.input.get(row));
                 }
                 Action::Encode(layout) => {
                     let copies = layout.rows / self.input.count();

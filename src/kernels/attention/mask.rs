@@ -27,6 +27,7 @@ impl History {
 }
 
 /// A line for each row, with a value for each cell: zero if the row sees it, and else negative.
+/// See also [`Mask::has_distances`].
 #[derive(Clone, Copy)]
 pub enum MaskValues<'a> {
     /// Every row sees every cell.
@@ -39,6 +40,8 @@ pub struct Mask<'a> {
     pub rows: usize,
     pub cells: usize,
     pub values: MaskValues<'a>,
+    /// As for ALiBi: a cell that a row sees has minus its distance, and the others minus infinity.
+    pub has_distances: bool,
     pub history: &'a History,
     /// Each row's own cell and its position, if known. Without them, the first cell that a row
     /// sees is taken for position 0, which under a sliding window depends on the batch.
@@ -69,17 +72,26 @@ impl Mask<'_> {
         strands
     }
 
+    /// Where distances count, the position of a row's own cell. The mask's own numbers will not do:
+    /// from 2,048 on, they are rounded.
+    pub(super) fn own_position(&self, strand: &Strand, row: usize) -> Option<usize> {
+        let own = self.written.get(row).map_or(row as u32, |&cell| cell as u32);
+        let index = self.has_distances.then(|| strand.cells.iter().rposition(|&cell| cell == own));
+        Some(strand.first_position + index??)
+    }
+
     fn read(&self, isa: Isa, row: usize, visible: &mut CellSet) {
         let line = row * self.cells..(row + 1) * self.cells;
         let parts: &mut [u16] = bytemuck::cast_slice_mut(&mut visible.0);
         let parts = &mut parts[..self.cells.div_ceil(LANES)];
+        let least = if self.has_distances { f16::MIN.to_f32() } else { 0.0 };
         vectorize!(isa, |s| for (index, part) in parts.iter_mut().enumerate() {
             let values = match self.values {
                 MaskValues::Open => s.splat(0.0),
                 MaskValues::Halves(all) => s.load_halves(&padded(&all[line.clone()], index)),
                 MaskValues::Floats(all) => s.load(&padded(&all[line.clone()], index)),
             };
-            *part = s.at_least(values, s.splat(0.0));
+            *part = s.at_least(values, s.splat(least));
         });
         if let Some(last) = parts.last_mut() {
             *last &= u16::MAX >> (self.cells.next_multiple_of(LANES) - self.cells);

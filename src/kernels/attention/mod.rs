@@ -9,21 +9,27 @@ mod mask;
 mod page;
 mod plan;
 mod queries;
+mod scoring;
 mod source;
+mod sums;
+mod team;
 #[cfg(test)]
 mod tests;
 
-pub use cell::{Side, encode};
+pub use cell::{Format, Precision, encode};
 pub use mask::{History, Mask, MaskValues};
 pub use plan::Plan;
+pub use scoring::{Bias, BucketBiases, Scoring};
+pub use source::Pool;
 
 use super::Isa;
-use super::simd::{LANES, vectorize};
+use super::simd::{LANES, Simd, vectorize};
 use page::Page;
-use plan::Visit;
-use queries::Queries;
+use queries::{Look, Queries, Reading};
 use source::{Prefetcher, Source};
-use std::f32::consts::LOG2_E;
+use std::ops::Range;
+use sums::Sums;
+use team::{Team, Visit};
 
 /// Positions that a row takes at a time.
 const PAGE: usize = 64;
@@ -34,7 +40,9 @@ const SHORTS: usize = 2 * LANES;
 pub struct Shape {
     pub heads: usize,
     pub kv_heads: usize,
-    pub head_size: usize,
+    pub key_size: usize,
+    /// It may be less than a cell holds: in latent attention, a value is the start of its key.
+    pub value_size: usize,
 }
 
 impl Shape {
@@ -43,9 +51,8 @@ impl Shape {
         self.heads / self.kv_heads
     }
 
-    /// The lines that one head takes, the last filled up with zeros.
-    fn lines(self) -> usize {
-        self.head_size.div_ceil(SHORTS)
+    fn heads_of(self, kv_heads: &Range<usize>) -> Range<usize> {
+        kv_heads.start * self.group()..kv_heads.end * self.group()
     }
 }
 
@@ -53,11 +60,9 @@ impl Shape {
 #[derive(Clone, Copy)]
 pub struct Attention<'a> {
     pub shape: Shape,
-    /// Multiplies the scores.
-    pub scale: f32,
-    /// Both are [encoded](encode), and laid out as `[KV head][cell][element]`.
-    pub keys: &'a [i16],
-    pub values: &'a [i16],
+    pub scoring: Scoring<'a>,
+    pub keys: Pool<'a>,
+    pub values: Pool<'a>,
 }
 
 /// The room that one thread works in.
@@ -65,10 +70,10 @@ pub struct Attention<'a> {
 pub struct Workspace {
     page: Page,
     queries: Queries,
-    /// A query, and the positions of the page that it sees.
-    viewers: Vec<(usize, u64)>,
-    /// A page's keys and values, if its heads must be filled up to whole lines.
-    padded: [Vec<i16>; 2],
+    looks: Vec<Look>,
+    sums: Sums,
+    /// For the keys and the values at a pool's end.
+    rooms: [Vec<u8>; 2],
 }
 
 impl Attention<'_> {
@@ -77,76 +82,112 @@ impl Attention<'_> {
         &self,
         isa: Isa,
         (plan, index): (&Plan, usize),
-        work: &mut Workspace,
+        Workspace { page, queries, looks, sums, rooms }: &mut Workspace,
         query: impl Fn(usize, usize) -> &'a [f32],
         out: impl Fn(usize, usize) -> &'a mut [f32],
     ) {
-        let Some((team, kv_heads)) = plan.task(index) else { return };
-        let group = self.shape.group();
-        let heads = kv_heads.start * group..kv_heads.end * group;
-        let members = || team.rows.iter().flat_map(|&row| heads.clone().map(move |h| (row, h)));
+        let Some(task) = plan.task(index) else { return };
+        let Attention { shape, ref scoring, keys, values } = *self;
+        let (team, heads, group) = (plan.team(task), shape.heads_of(&task.kv_heads), shape.group());
+        let mut parts = task.parts.as_ref().map(|parts| parts.write().expect("no task panics"));
+        let sums = parts.as_deref_mut().unwrap_or(sums);
 
-        work.page.resize(self.shape.lines());
-        work.queries.reset(self.shape.lines());
-        vectorize!(isa, |s| for (row, head) in members() {
-            work.queries.push(s, query(row, head), self.scale * LOG2_E);
+        page.resize(shape);
+        queries.clear();
+        vectorize!(isa, |s| {
+            for &member in &team.members {
+                for head in heads.clone() {
+                    let asker = scoring.asker(s, member, head, shape.heads);
+                    queries.push(s, query(member.row, head), scoring.scale, asker);
+                }
+            }
+            match task.parts {
+                Some(_) => sums.clear(shape.value_size),
+                None => self.begin(s, team, &heads, sums),
+            }
         });
 
         // Each head, page by page; and then where this thread's next task is likely to begin.
-        let reads = kv_heads.clone().flat_map(|h| team.visits.iter().map(move |visit| (visit, h)));
-        let after = plan.task(index + 1).map(|(team, heads)| (&team.visits[0], heads.start));
-        let mut ahead = reads.clone().skip(1).chain(after);
-        for (visit, kv_head) in reads {
-            let (source, next) = match self.shape.head_size.is_multiple_of(SHORTS) {
-                true => (self.source(visit, kv_head), ahead.next()),
-                false => (self.pad(visit, kv_head, &mut work.padded), None),
-            };
-            let next = next.map(|(visit, kv_head)| Prefetcher::new(self.source(visit, kv_head)));
-            let next = work.page.load(isa, &source, next.unwrap_or_default());
-            work.viewers.clear();
+        let sizes = [keys, values].map(|pool| pool.bytes.len() / shape.kv_heads);
+        let sources = |visit, head: usize| {
+            [Source::new(keys, head * sizes[0], visit), Source::new(values, head * sizes[1], visit)]
+        };
+        let reads = |task: &'_ plan::Task| {
+            let visits = plan.visits(task);
+            task.kv_heads.clone().flat_map(move |head| visits.iter().map(move |v| (v, head)))
+        };
+        let after = plan.task(index + 1).and_then(|task| reads(task).next());
+        let mut ahead = reads(task).skip(1).chain(after);
+        for (visit, kv_head) in reads(task) {
+            let next =
+                ahead.next().map(|(visit, head)| Prefetcher::new(&sources(visit, head), visit));
+            let mut sources = sources(visit, kv_head);
+            sources.iter_mut().zip(&mut *rooms).for_each(|(source, room)| source.keep_within(room));
+            let next = page.load(isa, &sources, &visit.seen, next.unwrap_or_default());
+            looks.clear();
             for &(member, lanes) in &visit.viewers {
-                let first = member * heads.len() + kv_head * group - heads.start;
-                work.viewers.extend((first..first + group).map(|query| (query, lanes)));
+                let query = member * heads.len() + kv_head * group - heads.start;
+                let slot = if task.parts.is_some() { sums.grow(group) } else { query };
+                looks.extend((0..group).map(|i| Look { query: query + i, slot: slot + i, lanes }));
             }
-            work.queries.attend(isa, &work.page, &work.viewers, next);
+            queries.attend(isa, &Reading { page, visit, scoring }, looks, sums, next);
         }
 
-        vectorize!(isa, |s| for (index, (row, head)) in members().enumerate() {
-            work.queries.finish(s, index, out(row, head));
+        if task.parts.is_none() {
+            vectorize!(isa, |s| finish(s, team, &heads, sums, &out));
+        }
+    }
+
+    /// Computes one merge of a plan, whose tasks must all be done.
+    pub fn merge<'a>(
+        &self,
+        isa: Isa,
+        (plan, index): (&Plan, usize),
+        Workspace { sums, .. }: &mut Workspace,
+        out: impl Fn(usize, usize) -> &'a mut [f32],
+    ) {
+        let ((head, tasks), group) = (plan.merge(index), self.shape.group());
+        let (team, heads) = (plan.team(&tasks[0]), head..head + 1);
+        vectorize!(isa, |s| {
+            self.begin(s, team, &heads, sums);
+            for task in tasks {
+                let parts = task.parts.as_ref().and_then(|parts| parts.read().ok());
+                let parts = parts.expect("a task that has left its parts");
+                let viewers = plan.visits(task).iter().flat_map(|visit| &visit.viewers);
+                for (index, &(member, _)) in viewers.enumerate() {
+                    sums.absorb(s, member, &parts, index * group + head % group);
+                }
+            }
+            finish(s, team, &heads, sums, &out);
         });
     }
 
-    /// The keys and the values of one head.
-    fn head(&self, kv_head: usize) -> [&[i16]; 2] {
-        let length = self.keys.len() / self.shape.kv_heads;
-        [self.keys, self.values].map(|cells| &cells[kv_head * length..][..length])
-    }
-
-    /// For heads of whole lines.
-    fn source<'s>(&'s self, visit: &'s Visit, kv_head: usize) -> Source<'s> {
-        let [keys, values] = self.head(kv_head).map(|cells| cells.as_chunks().0);
-        let (lines, seen) = (self.shape.lines(), visit.seen.clone());
-        Source { keys, values, lines, cells: &visit.cells, seen }
-    }
-
-    /// For other heads: copies them to `padded`, where zeros fill up their last lines.
-    fn pad<'s>(&self, visit: &Visit, kv_head: usize, padded: &'s mut [Vec<i16>; 2]) -> Source<'s> {
-        const IN_ORDER: [u32; PAGE] = {
-            let (mut cells, mut cell) = ([0; PAGE], 0);
-            while cell < PAGE {
-                cells[cell] = cell as u32;
-                cell += 1;
-            }
-            cells
-        };
-        let (size, lines) = (self.shape.head_size, self.shape.lines());
-        for (padded, cells) in padded.iter_mut().zip(self.head(kv_head)) {
-            padded.resize(PAGE * lines * SHORTS, 0);
-            for (head, &cell) in padded.chunks_mut(lines * SHORTS).zip(&visit.cells) {
-                head[..size].copy_from_slice(&cells[cell as usize * size..][..size]);
+    /// Makes a slot for some `heads` of each member.
+    #[inline(always)]
+    fn begin<S: Simd>(&self, s: S, team: &Team, heads: &Range<usize>, sums: &mut Sums) {
+        let slots = team.members.len() * heads.len();
+        sums.clear(self.shape.value_size);
+        sums.grow(slots);
+        if let Some(sinks) = self.scoring.sinks {
+            for (slot, head) in (0..slots).zip(heads.clone().cycle()) {
+                sums.sink(s, slot, sinks[head]);
             }
         }
-        let [keys, values] = padded.each_ref().map(|padded| padded.as_chunks().0);
-        Source { keys, values, lines, cells: &IN_ORDER, seen: visit.seen.clone() }
+    }
+}
+
+/// Writes the results of the slots that [`Attention::begin`] has made.
+#[inline(always)]
+fn finish<'a, S: Simd>(
+    s: S,
+    team: &Team,
+    heads: &Range<usize>,
+    sums: &Sums,
+    out: impl Fn(usize, usize) -> &'a mut [f32],
+) {
+    for (first, member) in (0..).step_by(heads.len()).zip(&team.members) {
+        for (slot, head) in (first..).zip(heads.clone()) {
+            sums.finish(s, slot, out(member.row, head));
+        }
     }
 }

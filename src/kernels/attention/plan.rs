@@ -1,110 +1,136 @@
-//! From a step's mask to tasks and their pages, which every head and layer then reuses.
+//! From a step's mask to tasks, which every layer then reuses.
 //!
-//! A row takes its cells in pages of [`PAGE`] positions, in order, wherever they lie in the pool.
-//! That fixes the order of its sums. Rows that see the same page read it together.
+//! Work is divided by KV heads, which costs nothing. If threads would still be idle it is divided
+//! by rows, which reads pages more than once; and then by pages, whose parts must be kept and merged.
 
 use super::mask::{Mask, Strand};
+use super::sums::Sums;
+use super::team::{Team, Visit};
 use super::{PAGE, Shape};
-use crate::kernels::Isa;
-use std::collections::HashMap;
+use crate::kernels::{Isa, LANES};
 use std::ops::Range;
+use std::sync::RwLock;
 
 /// The most queries in a task, so that their sums stay in the second-level cache.
 const TASK_QUERIES: usize = 384;
-/// Tasks to make for each thread, where there is a choice, so that all finish together.
-const TASKS_PER_THREAD: usize = 4;
-
-/// One page, and the rows that see it.
-pub struct Visit {
-    /// A cell for each position. Where no row sees one, it repeats another.
-    pub cells: [u32; PAGE],
-    /// An index into [`Team::rows`], and a bit for each position that this row sees.
-    pub viewers: Vec<(usize, u64)>,
-    /// From the first position that some row sees to the last.
-    pub seen: Range<usize>,
-}
-
-impl Visit {
-    fn new(cells: [u32; PAGE], viewers: Vec<(usize, u64)>) -> Visit {
-        let lanes = viewers.iter().fold(0, |seen, &(_, lanes)| seen | lanes);
-        let seen = lanes.trailing_zeros() as usize..PAGE - lanes.leading_zeros() as usize;
-        Visit { cells, viewers, seen }
-    }
-}
-
-/// Rows that begin with the same page, and the pages of them all, in order.
-pub struct Team {
-    pub rows: Vec<usize>,
-    pub visits: Vec<Visit>,
-}
+/// Tasks to make for each thread, so that all finish together: where they cost nothing, and else.
+const FREE_TASKS: usize = 4;
+const COSTLY_TASKS: usize = 2;
+/// Reading a page takes about as long as so many queries take to use it.
+const READING_COST: usize = 8;
+/// Fewer pages than this are not worth a task.
+const TASK_PAGES: usize = 4;
 
 #[derive(Default)]
 pub struct Plan {
     teams: Vec<Team>,
-    /// A team, and the KV heads to compute for it.
-    tasks: Vec<(usize, Range<usize>)>,
+    tasks: Vec<Task>,
+    /// A query head, and the tasks that have its parts.
+    merges: Vec<(usize, Range<usize>)>,
+}
+
+pub struct Task {
+    team: usize,
+    pub kv_heads: Range<usize>,
+    visits: Range<usize>,
+    /// If other tasks have the team's other visits: a slot for each visit, viewer and head.
+    pub parts: Option<RwLock<Sums>>,
 }
 
 impl Plan {
     pub fn new(isa: Isa, shape: Shape, mask: &Mask, threads: usize) -> Plan {
-        let teams = form_teams(&mask.strands(isa), TASK_QUERIES / shape.group());
-        let least_parts = (TASKS_PER_THREAD * threads).div_ceil(teams.len().max(1));
-        let mut tasks = Vec::new();
-        for (index, team) in teams.iter().enumerate() {
-            let parts = least_parts
-                .max((team.rows.len() * shape.heads).div_ceil(TASK_QUERIES))
-                .min(shape.kv_heads);
-            let bound = |part| shape.kv_heads * part / parts;
-            tasks.extend((0..parts).map(|part| (index, bound(part)..bound(part + 1))));
+        let (teams, pieces): (Vec<_>, Vec<_>) =
+            form_teams(shape, mask, &mask.strands(isa), threads).into_iter().unzip();
+        let least_parts = (FREE_TASKS * threads).div_ceil(teams.len().max(1));
+        let mut plan = Plan { teams, ..Plan::default() };
+        for (team, pieces) in pieces.into_iter().enumerate() {
+            match pieces.min(plan.teams[team].visits.len() / TASK_PAGES) {
+                ..2 => plan.divide_heads(shape, team, least_parts),
+                pieces => plan.divide_pages(shape, team, pieces),
+            }
         }
-        Plan { teams, tasks }
+        plan
     }
 
     pub fn tasks(&self) -> usize {
         self.tasks.len()
     }
 
-    pub(super) fn task(&self, index: usize) -> Option<(&Team, &Range<usize>)> {
-        self.tasks.get(index).map(|(team, kv_heads)| (&self.teams[*team], kv_heads))
+    /// How many there are to run once all tasks are done.
+    pub fn merges(&self) -> usize {
+        self.merges.len()
+    }
+
+    pub(super) fn task(&self, index: usize) -> Option<&Task> {
+        self.tasks.get(index)
+    }
+
+    pub(super) fn merge(&self, index: usize) -> (usize, &[Task]) {
+        let (head, tasks) = self.merges[index].clone();
+        (head, &self.tasks[tasks])
+    }
+
+    pub(super) fn team(&self, task: &Task) -> &Team {
+        &self.teams[task.team]
+    }
+
+    pub(super) fn visits(&self, task: &Task) -> &[Visit] {
+        &self.team(task).visits[task.visits.clone()]
+    }
+
+    fn divide_heads(&mut self, shape: Shape, team: usize, least_parts: usize) {
+        let Team { members, visits } = &self.teams[team];
+        let parts = least_parts.max((members.len() * shape.heads).div_ceil(TASK_QUERIES));
+        let task = |kv_heads| Task { team, kv_heads, visits: 0..visits.len(), parts: None };
+        self.tasks.extend(divide(shape.kv_heads, parts).map(task));
+    }
+
+    fn divide_pages(&mut self, shape: Shape, team: usize, pieces: usize) {
+        for head in 0..shape.kv_heads {
+            let first = self.tasks.len();
+            self.tasks.extend(divide(self.teams[team].visits.len(), pieces).map(|visits| Task {
+                team,
+                kv_heads: head..head + 1,
+                visits,
+                parts: Some(RwLock::default()),
+            }));
+            let heads = shape.heads_of(&(head..head + 1));
+            self.merges.extend(heads.map(|head| (head, first..self.tasks.len())));
+        }
     }
 }
 
-fn form_teams(strands: &[Strand], most_rows: usize) -> Vec<Team> {
+/// The teams, each with the number of pieces that its pages should be cut into.
+fn form_teams(shape: Shape, mask: &Mask, strands: &[Strand], threads: usize) -> Vec<(Team, usize)> {
+    // For one KV head.
+    let cost = |strand: &Strand| {
+        let seen: usize = strand.rows.iter().map(|(_, seen)| seen.len()).sum();
+        READING_COST * strand.cells.len() + shape.group() * seen
+    };
+    let tasks = if threads > 1 { COSTLY_TASKS * threads } else { 1 };
+    let share = (shape.kv_heads * strands.iter().map(cost).sum::<usize>()).div_ceil(tasks).max(1);
+
     // Strands with a prefix in common have the same first cells.
-    let mut strands: Vec<&Strand> = strands.iter().filter(|s| !s.cells.is_empty()).collect();
-    let prefix = |strand: &Strand| strand.cells[strand.cells.len().min(PAGE) - 1];
+    let prefix = |strand: &Strand| strand.cells.iter().take(PAGE).next_back().copied();
+    let mut strands = Vec::from_iter(strands);
     strands.sort_by_key(|strand| prefix(strand));
 
     let mut teams = Vec::new();
     for kin in strands.chunk_by(|a, b| prefix(a) == prefix(b)) {
         let rows: Vec<_> = kin.iter().flat_map(|&s| s.rows.iter().map(move |r| (s, r))).collect();
-        let size = rows.len().div_ceil(rows.len().div_ceil(most_rows.max(1)));
-        teams.extend(rows.chunks(size).map(form_team));
+        let shares = kin.iter().copied().map(cost).sum::<usize>().div_ceil(share);
+        let least = rows.len().div_ceil((TASK_QUERIES / shape.group()).max(1));
+        let parts = shares.min(rows.len() * shape.group() / LANES).clamp(least, rows.len());
+        // A merge pays only if one head of the team is more than a thread's whole share.
+        let pieces = Some(shares.div_ceil(parts)).filter(|&pieces| pieces > COSTLY_TASKS);
+        let team = |part| (Team::new(mask, &rows[part]), pieces.unwrap_or(1));
+        teams.extend(divide(rows.len(), parts).map(team));
     }
     teams
 }
 
-fn form_team(rows: &[(&Strand, &(usize, Range<usize>))]) -> Team {
-    let mut pages = HashMap::<(usize, [u32; PAGE]), Vec<(usize, u64)>>::new();
-    let mut first_member = 0;
-    for run in rows.chunk_by(|a, b| std::ptr::eq(a.0, b.0)) {
-        let (strand, (_, first)) = run[0];
-        let (_, (_, last)) = run[run.len() - 1];
-        for page in first.start / PAGE..last.end.div_ceil(PAGE) {
-            let below = |position: usize| {
-                let count = position.saturating_sub(page * PAGE).min(PAGE);
-                u64::MAX.unbounded_shr((PAGE - count) as u32)
-            };
-            let lanes = run.iter().map(|(_, (_, seen))| below(seen.end) & !below(seen.start));
-            let viewers = (first_member..).zip(lanes).filter(|&(_, lanes)| lanes != 0);
-            pages.entry((page, strand.page(page))).or_default().extend(viewers);
-        }
-        first_member += run.len();
-    }
-    let mut pages: Vec<_> = pages.into_iter().collect();
-    pages.sort_unstable_by_key(|&((page, _), _)| page);
-    Team {
-        rows: rows.iter().map(|(_, (row, _))| *row).collect(),
-        visits: pages.into_iter().map(|((_, cells), viewers)| Visit::new(cells, viewers)).collect(),
-    }
+/// Cuts `0..count` into even ranges, at most `parts` of them.
+fn divide(count: usize, parts: usize) -> impl Iterator<Item = Range<usize>> {
+    let parts = parts.min(count);
+    (0..parts).map(move |part| count * part / parts..count * (part + 1) / parts)
 }

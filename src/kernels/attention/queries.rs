@@ -1,11 +1,14 @@
-//! The queries of one task, and their running softmax from page to page.
+//! The queries of one task, and what they make of a page.
 
-use super::SHORTS;
 use super::cell::store_scaled;
 use super::page::{Page, VECTORS, Wide};
+use super::scoring::{Asker, Scoring};
 use super::source::Prefetcher;
+use super::sums::{Sums, rescale};
+use super::{SHORTS, Visit};
 use crate::kernels::Isa;
-use crate::kernels::simd::{Fold, LANES, Line, Simd, padded, store_first, vectorize};
+use crate::kernels::simd::{Fold, LANES, Line, Simd, padded, vectorize};
+use std::f32::consts::LOG2_E;
 
 /// A page's greatest weight is about 2 to this power: the most at which 64 products with values
 /// still fit a 32-bit sum.
@@ -13,41 +16,48 @@ const WEIGHT_BITS: f32 = 13.0;
 
 /// One head of one row.
 #[derive(Clone, Copy)]
-#[repr(C, align(64))]
 struct Query {
-    /// The sum of the weights so far, lane by lane.
-    total: [f32; LANES],
+    /// Makes base-2 logarithms of its scores.
     scale: f32,
-    /// The whole number whose power of two `total` and the sums are relative to.
-    exponent: f32,
+    asker: Asker,
+}
+
+/// A query that sees a page.
+#[derive(Clone, Copy)]
+pub struct Look {
+    pub query: usize,
+    /// Which of the sums the page is added to.
+    pub slot: usize,
+    /// A bit for each position that it sees.
+    pub lanes: u64,
+}
+
+/// A page, and how its scores are found.
+pub struct Reading<'a> {
+    pub page: &'a Page,
+    pub visit: &'a Visit,
+    pub scoring: &'a Scoring<'a>,
 }
 
 #[derive(Default)]
 pub struct Queries {
-    /// Of one head, in 16 bits.
-    lines: usize,
     queries: Vec<Query>,
-    /// Each query's elements, in 16 bits.
+    /// Each query's elements, in 16 bits. Zeros fill up its last line.
     elements: Vec<Line>,
-    /// Each query's result so far: floats, in the order of a page's values.
-    sums: Vec<Line>,
     /// For the batch at hand: each query's 16-bit weights, and the result of a product.
     weights: [[Line; 2]; LANES],
     products: [Wide; LANES],
 }
 
 impl Queries {
-    /// Forgets all queries. The next have so many `lines`.
-    pub fn reset(&mut self, lines: usize) {
-        self.lines = lines;
+    pub fn clear(&mut self) {
         self.queries.clear();
         self.elements.clear();
-        self.sums.clear();
     }
 
-    /// Adds a query, whose scores times `scale` are base-2 logarithms.
+    /// Adds a query, whose scores are to be multiplied by `scale`.
     #[inline(always)]
-    pub fn push<S: Simd>(&mut self, s: S, query: &[f32], scale: f32) {
+    pub fn push<S: Simd>(&mut self, s: S, query: &[f32], scale: f32, asker: Asker) {
         let (mut sum, mut peak) = (s.splat(0.0), s.splat(1e-30));
         for v in 0..query.len().div_ceil(LANES) {
             let magnitudes = s.abs(s.load(&padded(query, v)));
@@ -57,46 +67,34 @@ impl Queries {
         let size = s.max(s.mul(s.fold(sum, Fold::Sum), s.splat(0.5)), s.fold(peak, Fold::Max));
         let factor = s.div(s.splat(32_500.0), size);
         let first = self.elements.len();
-        self.elements.resize(first + self.lines, Line::default());
-        self.sums.resize(2 * self.elements.len(), Line::default());
-        store_scaled(s, query, factor, 0, bytemuck::cast_slice_mut(&mut self.elements[first..]));
-        let scale = scale / s.lanes(factor)[0];
-        self.queries.push(Query { total: [0.0; LANES], scale, exponent: -1e9 });
+        self.elements.resize(first + query.len().div_ceil(SHORTS), Line::default());
+        store_scaled(s, query, factor, bytemuck::cast_slice_mut(&mut self.elements[first..]));
+        self.queries.push(Query { scale: scale * LOG2_E / s.lanes(factor)[0], asker });
     }
 
-    /// Writes a query's result.
-    #[inline(always)]
-    pub fn finish<S: Simd>(&self, s: S, query: usize, out: &mut [f32]) {
-        let inverse = s.div(s.splat(1.0), s.fold(s.load(&self.queries[query].total), Fold::Sum));
-        let sums = &self.sums.as_chunks::<2>().0[query * self.lines..];
-        for (sums, out) in sums.iter().zip(out.chunks_mut(SHORTS)) {
-            let even = s.lanes(s.mul(s.floats(s.load_line(&sums[0])), inverse));
-            let odd = s.lanes(s.mul(s.floats(s.load_line(&sums[1])), inverse));
-            let mut pairs = [[0.0; 2]; LANES];
-            for i in 0..LANES {
-                pairs[i] = [even[i], odd[i]];
-            }
-            store_first::<_, SHORTS>(bytemuck::cast(pairs), out);
-        }
-    }
-
-    /// Adds a page to its `viewers`: each is a query, and a bit for each position that it sees.
-    /// Prefetches the rest of the `next` page.
-    pub fn attend(&mut self, isa: Isa, page: &Page, viewers: &[(usize, u64)], next: Prefetcher) {
-        let (lines, vectors) = (self.lines, 2 * self.lines);
+    /// Adds a page to the sums of those that look at it. Prefetches the rest of the `next` page.
+    pub fn attend(
+        &mut self,
+        isa: Isa,
+        reading: &Reading,
+        looks: &[Look],
+        sums: &mut Sums,
+        next: Prefetcher,
+    ) {
+        let (page, vectors) = (reading.page, sums.vectors());
+        let lines = page.keys.len() / LANES;
         // A query to a lane, so that what is one number for each is found for all at once.
         vectorize!(isa, |s| {
             let next = &mut { next };
-            for batch in viewers.chunks(LANES) {
-                let elements = |i: usize| &self.elements[batch[i].0 * lines..][..lines];
-                multiply::<_, VECTORS>(
-                    s,
-                    elements,
-                    &page.keys,
-                    &mut self.products[..batch.len()],
-                    next,
-                );
-                let [old, new] = self.weigh(s, page, batch);
+            for batch in looks.chunks(LANES) {
+                let elements = |i: usize| &self.elements[batch[i].query * lines..][..lines];
+                let scores = &mut self.products[..batch.len()];
+                multiply::<_, VECTORS>(s, elements, &page.keys, scores, next);
+                let peaks = match reading.scoring.is_plain() {
+                    true => self.score::<_, true>(s, reading, batch),
+                    false => self.score::<_, false>(s, reading, batch),
+                };
+                let [old, new] = self.weigh(s, page, batch, peaks, sums);
                 for (first, values) in (0..vectors).step_by(VECTORS).zip(&page.values) {
                     let (weights, products) =
                         (|i: usize| &self.weights[i][..], &mut self.products[..batch.len()]);
@@ -105,12 +103,10 @@ impl Queries {
                         VECTORS => multiply::<_, VECTORS>(s, weights, values, products, next),
                         _ => multiply::<_, 2>(s, weights, values, products, next),
                     }
-                    for (i, (query, _)) in batch.iter().enumerate() {
-                        let sums = &mut self.sums[query * vectors + first..][..width];
+                    for (i, look) in batch.iter().enumerate() {
+                        let sums = &mut sums.values(look.slot)[first..][..width];
                         for (sum, product) in sums.iter_mut().zip(&products[i]) {
-                            let added = s.convert(s.load_line(product));
-                            let kept = s.mul(s.floats(s.load_line(sum)), s.splat(old[i]));
-                            s.store_line(s.bits(s.mul_add(added, s.splat(new[i]), kept)), sum);
+                            Sums::add(s, sum, s.convert(s.load_line(product)), [old[i], new[i]]);
                         }
                     }
                 }
@@ -118,38 +114,61 @@ impl Queries {
         })
     }
 
-    /// Turns the scores in `products` into `weights`, each with its value's scale folded in.
-    /// Returns each query's factors for its sums so far, and for this page's.
+    /// Turns the `products` with keys into the base-2 logarithms of weights, each with its value's
+    /// scale folded in. Returns each query's greatest.
     #[inline(always)]
-    fn weigh<S: Simd>(&mut self, s: S, page: &Page, batch: &[(usize, u64)]) -> [[f32; LANES]; 2] {
-        let (mut peaks, mut before) = ([s.splat_int(0); LANES], [0.0; LANES]);
-        for (i, &(query, lanes)) in batch.iter().enumerate() {
+    fn score<S: Simd, const IS_PLAIN: bool>(
+        &mut self,
+        s: S,
+        &Reading { page, visit, scoring }: &Reading,
+        batch: &[Look],
+    ) -> S::Floats {
+        let mut peaks = [s.splat_int(0); LANES];
+        for (i, &Look { query, lanes, .. }) in batch.iter().enumerate() {
             let (query, scores) = (&self.queries[query], &mut self.products[i]);
             let mut peak = s.splat(f32::NEG_INFINITY);
             for v in 0..VECTORS {
                 let scale = s.mul(s.load(&page.key_scales[v]), s.splat(query.scale));
-                let score = s.convert(s.load_line(&scores[v]));
-                let mut x = s.mul_add(score, scale, s.load(&page.value_exponents[v]));
+                let (score, exponents) =
+                    (s.convert(s.load_line(&scores[v])), s.load(&page.value_exponents[v]));
+                let mut x = match IS_PLAIN {
+                    true => s.mul_add(score, scale, exponents),
+                    false => {
+                        let bent = scoring.bend(s, s.mul(score, scale), &query.asker, visit, v);
+                        s.add(bent, exponents)
+                    }
+                };
                 if lanes != u64::MAX {
                     x = s.select((lanes >> (v * LANES)) as u16, x, s.splat(f32::NEG_INFINITY));
                 }
                 s.store_line(s.bits(x), &mut scores[v]);
                 peak = s.max(x, peak);
             }
-            (peaks[i], before[i]) = (s.bits(peak), query.exponent);
+            peaks[i] = s.bits(peak);
         }
+        s.floats(s.fold_each(peaks, Fold::Max))
+    }
 
-        let peaks = s.floats(s.fold_each(peaks, Fold::Max));
-        let both = [s.load(&before), s.sub(s.convert(s.round(peaks)), s.splat(WEIGHT_BITS))];
-        let greater = s.max(both[0], both[1]);
-        let mut factors = [[0.0; LANES]; 2];
-        for i in 0..2 {
-            let behind = s.max(s.sub(both[i], greater), s.splat(-127.0));
-            s.store(s.power_of_two(s.round(behind)), &mut factors[i]);
+    /// Turns those logarithms into `weights`, and adds them to the totals. Returns each query's
+    /// factors for its sums so far, and for this page's.
+    #[inline(always)]
+    fn weigh<S: Simd>(
+        &mut self,
+        s: S,
+        page: &Page,
+        batch: &[Look],
+        peaks: S::Floats,
+        sums: &mut Sums,
+    ) -> [[f32; LANES]; 2] {
+        let mut before = [0.0; LANES];
+        for (i, look) in batch.iter().enumerate() {
+            before[i] = sums.exponents[look.slot];
         }
+        let exponents = s.sub(s.convert(s.round(peaks)), s.splat(WEIGHT_BITS));
+        let (greater, [old, new]) = rescale(s, [s.load(&before), exponents]);
 
-        let (exponents, greater, [old, new]) = (s.lanes(both[1]), s.lanes(greater), &factors);
-        for (i, &(query, _)) in batch.iter().enumerate() {
+        let exponents = s.lanes(exponents);
+        for (i, look) in batch.iter().enumerate() {
             let (mut total, mut shorts) = (s.splat(0.0), [s.splat_int(0); VECTORS]);
             for v in 0..VECTORS {
                 let x = s.floats(s.load_line(&self.products[i][v]));
@@ -161,12 +180,10 @@ impl Queries {
                 let pairs = s.pair_shorts(shorts[2 * half], shorts[2 * half + 1]);
                 s.store_line(pairs, &mut self.weights[i][half]);
             }
-            let query = &mut self.queries[query];
-            let kept = s.mul(s.load(&query.total), s.splat(old[i]));
-            s.store(s.mul_add(total, s.splat(new[i]), kept), &mut query.total);
-            query.exponent = greater[i];
+            Sums::add(s, &mut sums.totals[look.slot], total, [old[i], new[i]]);
+            sums.exponents[look.slot] = greater[i];
         }
-        factors
+        [old, new]
     }
 }
 

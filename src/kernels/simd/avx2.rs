@@ -115,7 +115,12 @@ impl<const VNNI: bool> Simd for Avx<VNNI> {
             halves!(h => _mm256_srl_epi32(x[h], _mm_cvtsi32_si128(bits as i32)));
         fn shift_right_signed(x: Ints, bits: usize) -> Ints =
             halves!(h => _mm256_sra_epi32(x[h], _mm_cvtsi32_si128(bits as i32)));
-        fn drop_nibbles(x: Ints) -> Ints = halves!(h => _mm256_srai_epi16::<4>(x[h]));
+        fn round_nibbles(x: Ints) -> Ints =
+            halves!(h => _mm256_mulhrs_epi16(x[h], _mm256_set1_epi16(1 << 11)));
+        fn scale_bytes(bytes: &[i8; 2 * LANES], factor: u8) -> Ints = halves!(h => {
+            let wide = _mm256_cvtepu8_epi16(_mm_loadu_si128(bytes.as_ptr().add(16 * h).cast()));
+            _mm256_maddubs_epi16(_mm256_set1_epi8(factor as i8), wide)
+        });
         fn pair_shorts(a: Ints, b: Ints) -> Ints =
             halves!(h => _mm256_blend_epi16::<0xAA>(a[h], _mm256_slli_epi32::<16>(b[h])));
         fn dot_shorts(sum: Ints, a: Ints, b: Ints) -> Ints = halves!(h => match VNNI {

@@ -83,7 +83,11 @@ impl Simd for Avx512 {
             _mm512_srl_epi32(x, _mm_cvtsi32_si128(bits as i32));
         fn shift_right_signed(x: Ints, bits: usize) -> Ints =
             _mm512_sra_epi32(x, _mm_cvtsi32_si128(bits as i32));
-        fn drop_nibbles(x: Ints) -> Ints = _mm512_srai_epi16::<4>(x);
+        fn round_nibbles(x: Ints) -> Ints = _mm512_mulhrs_epi16(x, _mm512_set1_epi16(1 << 11));
+        fn scale_bytes(bytes: &[i8; 2 * LANES], factor: u8) -> Ints = _mm512_maddubs_epi16(
+            _mm512_set1_epi8(factor as i8),
+            _mm512_cvtepu8_epi16(_mm256_loadu_si256(bytes.as_ptr().cast())),
+        );
         fn pair_shorts(a: Ints, b: Ints) -> Ints =
             _mm512_mask_blend_epi16(0xAAAA_AAAA, a, _mm512_slli_epi32::<16>(b));
         fn dot_shorts(sum: Ints, a: Ints, b: Ints) -> Ints = vpdpwssd(sum, a, b);

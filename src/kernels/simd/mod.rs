@@ -117,8 +117,10 @@ pub trait Simd: Copy {
     fn shift_right(self, x: Self::Ints, bits: usize) -> Self::Ints;
     /// Copies the sign in.
     fn shift_right_signed(self, x: Self::Ints, bits: usize) -> Self::Ints;
-    /// Divides each `i16` by 16, rounding down.
-    fn drop_nibbles(self, x: Self::Ints) -> Self::Ints;
+    /// Divides each `i16` by 16, to the nearest integer, ties upward.
+    fn round_nibbles(self, x: Self::Ints) -> Self::Ints;
+    /// Each of `bytes` times `factor`, as an `i16`.
+    fn scale_bytes(self, bytes: &[i8; 2 * LANES], factor: u8) -> Self::Ints;
     /// The low 16 bits of each lane of `a` and of `b`, side by side.
     fn pair_shorts(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// Adds to each lane of `sum` the two products of the `i16`s in that lane of `a` and `b`.
@@ -184,11 +186,6 @@ pub trait Simd: Copy {
     #[inline(always)]
     fn load_line(self, line: &Line) -> Self::Ints {
         self.load_bytes(bytemuck::cast_ref(line))
-    }
-
-    #[inline(always)]
-    fn load_shorts(self, shorts: &[i16; 2 * LANES]) -> Self::Ints {
-        self.load_bytes(bytemuck::cast_ref(shorts))
     }
 
     #[inline(always)]

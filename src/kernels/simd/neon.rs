@@ -104,7 +104,11 @@ impl Simd for Neon {
             quarters!(q => recast!(vshlq_u32, x[q], vdupq_n_s32(-(bits as i32))));
         fn shift_right_signed(x: Ints, bits: usize) -> Ints =
             quarters!(q => vshlq_s32(x[q], vdupq_n_s32(-(bits as i32))));
-        fn drop_nibbles(x: Ints) -> Ints = quarters!(q => recast!(vshrq_n_s16::<4>, x[q]));
+        fn round_nibbles(x: Ints) -> Ints = quarters!(q => recast!(vrshrq_n_s16::<4>, x[q]));
+        fn scale_bytes(bytes: &[i8; 2 * LANES], factor: u8) -> Ints = quarters!(q => {
+            let wide = vmovl_s8(vld1_s8(bytes.as_ptr().add(8 * q)));
+            vreinterpretq_s32_s16(vmulq_n_s16(wide, factor.into()))
+        });
         fn pair_shorts(a: Ints, b: Ints) -> Ints = quarters!(q => recast!(vtrn1q_s16, a[q], b[q]));
         // There is no pairwise form. A kernel parts each operand once for many products.
         fn dot_shorts(sum: Ints, a: Ints, b: Ints) -> Ints = {

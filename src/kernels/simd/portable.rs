@@ -69,7 +69,10 @@ impl Simd for Portable {
         fn shift_left(x: Ints, bits: usize) -> Ints = x.map(|x| x << bits);
         fn shift_right(x: Ints, bits: usize) -> Ints = x.map(|x| (x as u32 >> bits) as i32);
         fn shift_right_signed(x: Ints, bits: usize) -> Ints = x.map(|x| x >> bits);
-        fn drop_nibbles(x: Ints) -> Ints = cast(cast::<Ints, [i16; 2 * LANES]>(x).map(|x| x >> 4));
+        fn round_nibbles(x: Ints) -> Ints =
+            cast(cast::<Ints, [i16; 2 * LANES]>(x).map(|x| (x >> 4) + (x >> 3 & 1)));
+        fn scale_bytes(bytes: &[i8; 2 * LANES], factor: u8) -> Ints =
+            cast(bytes.map(|byte| i16::from(byte) * i16::from(factor)));
         fn pair_shorts(a: Ints, b: Ints) -> Ints = from_fn(|i| a[i] & 0xFFFF | b[i] << 16);
         fn dot_shorts(sum: Ints, a: Ints, b: Ints) -> Ints = from_fn(|i| {
             let low = i32::from(a[i] as i16) * i32::from(b[i] as i16);

@@ -155,9 +155,10 @@ fn integers_agree() {
         record!(results.ints:
             s.splat_int(values[0]), s.add_ints(a, b), s.sub_ints(a, b), s.and(a, b), s.or(a, b),
             s.shift_left(a, bits), s.shift_right(a, bits), s.shift_right_signed(a, bits),
-            s.drop_nibbles(a), s.pair_shorts(a, b), s.add_bytes(a, b), s.dot_shorts(a, b, c),
+            s.round_nibbles(a), s.pair_shorts(a, b), s.add_bytes(a, b), s.dot_shorts(a, b, c),
             s.dot_quads(a, b, c), s.add_shorts(a, b), s.mul_shorts(a, b), s.widen_shorts(&halves),
             s.look_up(&table, s.and(a, s.splat_int(0x0F0F_0F0F))),
+            s.scale_bytes(&cast(halves), operands.0.random()),
         );
         let (mut bytes, mut shorts) = ([0; LANES], [0; LANES]);
         s.store_narrow(s.shift_right_signed(a, 24), &mut bytes);

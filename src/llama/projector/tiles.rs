@@ -52,7 +52,7 @@ impl Tile {
         self.offsets.len()
     }
 
-    pub(in crate::llama) fn row(&self, index: usize) -> (&[f32], [u32; 3]) {
+    pub fn row(&self, index: usize) -> (&[f32], [u32; 3]) {
         let width = self.values.len() / self.rows();
         (&self.values[index * width..][..width], self.offsets[index])
     }

@@ -1,13 +1,14 @@
 //! Against float32 arithmetic on the same weights, our logits diverge at most 1.25 times as much
 //! as stock llama.cpp's do.
 
-use super::{PROSE, load, our_kernels};
+use super::{PROSE, attention_kinds, load, our_kernels, q8_0_pools};
 use crate::support::models::smollm;
 use crate::support::tiny::{Kind, Tiny};
 use llama_cpp_sys_2 as sys;
 use std::ffi::CString;
 use std::path::Path;
-use tokenloom::llama::{Context, ContextOptions, Kernels, Row};
+use std::sync::Arc;
+use tokenloom::llama::{Context, ContextOptions, Kernels, Model, Row, Settings};
 
 /// A file with every matrix in one type. Float32 keeps the very weights.
 #[allow(unsafe_code)]
@@ -25,8 +26,8 @@ fn rewrite(from: &Path, file_type: sys::llama_ftype) -> tempfile::NamedTempFile 
 }
 
 /// The log-probabilities after each token: first of a prompt, and then of tokens that come singly.
-fn logprobs(path: &Path, kernels: Kernels) -> Vec<Vec<f64>> {
-    let model = load(path, kernels);
+fn logprobs(path: &Path, kernels: Kernels, settings: Settings) -> Vec<Vec<f64>> {
+    let model = Arc::new(Model::load_with(path, kernels, settings).unwrap());
     let tokens = model.vocab().tokenize(PROSE, false, false);
     let row = |(position, token)| Row { token, sequence: 0, position, wants_logits: true };
     let rows: Vec<Row> = tokens.into_iter().take(500).enumerate().map(row).collect();
@@ -46,14 +47,19 @@ fn logprobs(path: &Path, kernels: Kernels) -> Vec<Vec<f64>> {
 }
 
 fn check(path: &Path) {
-    let stock = logprobs(path, Kernels::Stock);
-    let exact = logprobs(rewrite(path, sys::LLAMA_FTYPE_ALL_F32).path(), Kernels::Stock);
+    check_with(path, Settings::default());
+}
+
+fn check_with(path: &Path, settings: Settings) {
+    let stock = logprobs(path, Kernels::Stock, settings);
+    let wide = rewrite(path, sys::LLAMA_FTYPE_ALL_F32);
+    let exact = logprobs(wide.path(), Kernels::Stock, Settings::default());
     let divergence = |other: &[Vec<f64>]| {
         let pairs = exact.iter().flatten().zip(other.iter().flatten());
         pairs.map(|(p, q)| p.exp() * (p - q)).sum::<f64>() / exact.len() as f64
     };
     for kernels in our_kernels() {
-        let (ours, stock) = (divergence(&logprobs(path, kernels)), divergence(&stock));
+        let (ours, stock) = (divergence(&logprobs(path, kernels, settings)), divergence(&stock));
         println!("{}: mean KL {ours:.6} on {kernels:?}, {stock:.6} on stock", path.display());
         assert!(ours > 0.0 && ours <= 1.25 * stock);
     }
@@ -94,5 +100,25 @@ fn other_shapes_and_kinds() {
     }
     for kind in [Kind::SlidingWindow, Kind::Experts, Kind::Recurrent, Kind::Hybrid] {
         check(&Tiny::new(kind).path());
+    }
+}
+
+#[test]
+fn every_kind_of_attention() {
+    attention_kinds().for_each(|tiny| check(&tiny.path()));
+    check(&Tiny::new(Kind::Latent).path());
+}
+
+/// With F16 weights, the pool's rounding is most of the error.
+#[test]
+fn a_pool_in_q8_0() {
+    let tiny = |kind, head_size| Tiny { head_size, quantization: "f16", ..Tiny::new(kind) }.path();
+    // llama.cpp rotates heads of 64 and of 128 in different ways, and those of 96 not at all.
+    let paths = [64, 96, 128].map(|size| tiny(Kind::Llama, size));
+    for settings in q8_0_pools() {
+        paths.iter().for_each(|path| check_with(path, settings));
+    }
+    for path in [smollm("f16"), tiny(Kind::SlidingWindow, 256), tiny(Kind::Latent, 64)] {
+        check_with(&path, q8_0_pools()[0]);
     }
 }

@@ -1,13 +1,14 @@
 //! A request's logits are bit for bit the same alone, batched, chunked, cached, drafted and
 //! preempted.
 
-use super::{PROSE, Reply, Setup, load, our_kernels, request};
+use super::{PROSE, Reply, Setup, attention_kinds, load, our_kernels, q8_0_pools, request};
 use crate::support::models::smollm;
 use crate::support::tiny::{Kind, Tiny};
+use std::sync::Arc;
 use tokenloom::TokenId;
 use tokenloom::backend::{Backend, CacheScope, LlamaBackend, Request, Token};
 use tokenloom::decode::Draw;
-use tokenloom::llama::{Cells, Context, ContextOptions, Kernels, Row};
+use tokenloom::llama::{Cells, Context, ContextOptions, Kernels, Model, Row, Settings};
 use tokio_stream::StreamExt;
 
 /// 16 requests, greedy and seeded, of which some begin alike.
@@ -98,11 +99,59 @@ async fn every_format_on_every_instruction_set() {
 }
 
 #[tokio::test]
-async fn odd_head_sizes() {
-    for head_size in [32, 80, 96] {
-        let setup = Setup::plain(&Tiny { head_size, ..Tiny::new(Kind::Llama) }.path());
+async fn every_kind_of_attention() {
+    for tiny in attention_kinds() {
+        println!("{tiny:?}");
+        let setup = Setup::plain(&tiny.path());
         Traffic::new(&setup, 60).await.check_all(setup).await;
     }
+}
+
+#[tokio::test]
+async fn a_pool_in_q8_0() {
+    let kinds = [Kind::SlidingWindow, Kind::Llama, Kind::LongKeys];
+    for (settings, path) in q8_0_pools().into_iter().zip(kinds.map(|kind| Tiny::new(kind).path())) {
+        let model = Arc::new(Model::load_with(&path, Kernels::Auto, settings).unwrap());
+        let setup = Setup { model, ..Setup::plain(&path) };
+        Traffic::new(&setup, 60).await.check_all(setup).await;
+    }
+}
+
+/// Threads share out the pages of so long a text. Its cells are saved and restored on the way.
+#[test]
+fn threads_change_no_logit_of_one_long_sequence() {
+    let plain = attention_kinds().take(5).map(|tiny| (tiny, Settings::default()));
+    for (tiny, settings) in plain.chain(q8_0_pools().map(|pool| (Tiny::new(Kind::Llama), pool))) {
+        let model = Arc::new(Model::load_with(&tiny.path(), Kernels::Auto, settings).unwrap());
+        let open = |threads| {
+            let options = ContextOptions { cells: 1280, sequences: 1, rows: 512, threads };
+            Context::new(model.clone(), options).unwrap()
+        };
+        let rows = Vec::from_iter(PROSE.bytes().cycle().take(1104).enumerate().map(byte_row));
+        let ((prompt, rest), mut first) = (rows.split_at(1100), open(1));
+        prompt.chunks(512).for_each(|step| first.decode(step).unwrap());
+        let cells = Cells::new(first.export(0), model.cell_layout(), prompt.len()).unwrap();
+        let expected = logits(&mut first, rest, 4);
+        for (chunk, threads) in [(1, 2), (3, 3), (2, 7), (1, 16)] {
+            let mut context = open(threads);
+            context.import(0, &cells).unwrap();
+            assert!(logits(&mut context, rest, chunk) == expected, "{tiny:?}, {threads} threads");
+        }
+    }
+}
+
+fn byte_row((position, byte): (usize, u8)) -> Row {
+    Row { token: byte.into(), sequence: 0, position, wants_logits: true }
+}
+
+/// Those of all `rows`, computed `chunk` at a time.
+fn logits(context: &mut Context, rows: &[Row], chunk: usize) -> Vec<f32> {
+    let mut all = Vec::new();
+    for step in rows.chunks(chunk) {
+        context.decode(step).unwrap();
+        (0..step.len()).for_each(|row| all.extend_from_slice(context.logits(row)));
+    }
+    all
 }
 
 #[tokio::test]
@@ -172,21 +221,10 @@ async fn seeds_differ() {
 #[test]
 fn chunks_and_threads_change_no_logit() {
     let model = load(&Tiny::new(Kind::Llama).path(), Kernels::Auto);
-    let row = |(position, byte)| Row {
-        token: TokenId::from(byte),
-        sequence: 0,
-        position,
-        wants_logits: true,
-    };
-    let rows: Vec<Row> = PROSE.bytes().take(300).enumerate().map(row).collect();
+    let rows = Vec::from_iter(PROSE.bytes().take(300).enumerate().map(byte_row));
     let logits = |chunk: usize, threads: usize| {
         let options = ContextOptions { cells: 512, sequences: 1, rows: 512, threads };
-        let (mut context, mut all) = (Context::new(model.clone(), options).unwrap(), Vec::new());
-        for step in rows.chunks(chunk) {
-            context.decode(step).unwrap();
-            (0..step.len()).for_each(|row| all.extend_from_slice(context.logits(row)));
-        }
-        all
+        logits(&mut Context::new(model.clone(), options).unwrap(), &rows, chunk)
     };
     let whole = logits(300, 1);
     for (chunk, threads) in [(1, 1), (7, 2), (65, 3), (300, 5), (129, 16)] {

@@ -5,6 +5,7 @@ mod finishing;
 mod health;
 mod invariance;
 
+use crate::support::tiny::{Kind, Tiny};
 use std::path::Path;
 use std::sync::Arc;
 use tokenloom::TokenId;
@@ -13,7 +14,7 @@ use tokenloom::backend::{
 };
 use tokenloom::decode::{Draw, Logprobs, Mirostat, MirostatVersion, Penalties, Sampling};
 use tokenloom::kernels::Isa;
-use tokenloom::llama::{Kernels, Model};
+use tokenloom::llama::{CacheType, Kernels, Model, Settings};
 use tokenloom::model::fit::Fit;
 use tokio_stream::StreamExt;
 
@@ -35,6 +36,28 @@ fn our_kernels() -> impl Iterator<Item = Kernels> {
         "amx" => Some(Kernels::Amx),
         "neon" => Some(Kernels::Neon),
         _ => None,
+    })
+}
+
+/// Each way that models vary attention, and sizes of heads that are not whole lines.
+fn attention_kinds() -> impl Iterator<Item = Tiny> {
+    // Six heads have slopes of both sorts.
+    let alibi = Tiny { width: 192, heads: 6, ..Tiny::new(Kind::Alibi) };
+    let sizes = [40, 72, 80, 96, 112].map(|head_size| Tiny { head_size, ..Tiny::new(Kind::Llama) });
+    [Kind::Capped, Kind::Sinks, Kind::LongKeys]
+        .map(Tiny::new)
+        .into_iter()
+        .chain([alibi])
+        .chain(sizes)
+}
+
+/// Q8_0 for keys and values, and for each alone.
+fn q8_0_pools() -> [Settings; 3] {
+    let (q8_0, f16) = (CacheType::Q8_0, CacheType::F16);
+    [(q8_0, q8_0), (q8_0, f16), (f16, q8_0)].map(|(key_type, value_type)| Settings {
+        key_type,
+        value_type,
+        ..Settings::default()
     })
 }
 

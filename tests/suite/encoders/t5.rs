@@ -77,7 +77,7 @@ fn a_reply_is_the_same_while_others_join_leave_and_crowd_it_out() {
     });
     drop(cancelled);
     for (reply, alone) in together.into_iter().zip(alone) {
-        assert_close(&read(reply).1, &alone[1..], 0.05);
+        assert_eq!(read(reply).1, alone[1..]);
     }
 }
 

@@ -105,6 +105,23 @@ async fn other_kinds_of_models_say_what_llama_server_does() {
     }
 }
 
+#[test]
+fn windows_in_a_picture_are_those_of_stock_kernels() {
+    let [ours, stock] = [Kernels::Auto, Kernels::Stock].map(|kernels| {
+        let model = Arc::new(Model::load(&Sight::WindowedQwen.model(), kernels).unwrap());
+        let options =
+            ProjectorOptions { threads: 2, step_rows: 512, min_rows: None, max_rows: None };
+        let projector = Projector::load(&Sight::WindowedQwen.projector(), &model, options).unwrap();
+        // Each of the four windows has a brightness of its own.
+        let pixel = |x, y| Rgb([(x / 112 * 60 + y / 112 * 120 + (x * y) % 60) as u8; 3]);
+        let tiles = Tiles::cut(projector.into(), (160, 136), &RgbImage::from_fn(160, 136, pixel));
+        let tile = tiles.unwrap().encode(|| true).unwrap().unwrap().remove(0);
+        Vec::from_iter((0..tile.rows()).flat_map(|row| tile.row(row).0.to_vec()))
+    });
+    let error = ours.iter().zip(&stock).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
+    assert!(ours.len() == 20 * 17 * 256 && error < 0.01, "{error}");
+}
+
 #[tokio::test]
 async fn a_reply_is_the_same_batched_cached_drafted_and_preempted() {
     let of = |i: u32| {

@@ -35,6 +35,8 @@ pub enum Sight {
     Gemma,
     /// A row for each square of 8 pixels, at a position in two dimensions.
     Qwen,
+    /// Qwen2.5-VL: in two layers of three, a patch sees only a window of 112 pixels.
+    WindowedQwen,
 }
 
 impl Sight {
@@ -65,6 +67,7 @@ impl Sight {
 
     fn contents(self) -> (Metadata, Vec<Tensor<'static>>) {
         let (width, side, patch, out) = (64, 48, 4, Tiny::new(Kind::Llama).width);
+        let layers = if self == Sight::WindowedQwen { 3 } else { 1 };
         let mut model = Builder::new("clip", Metadata::default());
         model.set("has_vision_encoder", true);
         model.set("use_gelu", true);
@@ -77,18 +80,20 @@ impl Sight {
             ("vision.embedding_length", width),
             ("vision.feed_forward_length", width),
             ("vision.projection_dim", out),
-            ("vision.block_count", 1),
+            ("vision.block_count", layers),
             ("vision.attention.head_count", 2),
         ]);
         let linear = |model: &mut Builder, name: &str, rows, columns| {
             model.matrix(name, rows, columns, 1.0);
             model.tensor(&format!("{name}.bias"), &[rows], 0.0, 0.1);
         };
-        for name in ["attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down"] {
-            linear(&mut model, &format!("v.blk.0.{name}"), width, width);
+        for layer in (0..layers).map(|index| format!("v.blk.{index}")) {
+            for name in ["attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down"] {
+                linear(&mut model, &format!("{layer}.{name}"), width, width);
+            }
+            model.norm(&format!("{layer}.ln1"), width);
+            model.norm(&format!("{layer}.ln2"), width);
         }
-        model.norm("v.blk.0.ln1", width);
-        model.norm("v.blk.0.ln2", width);
         model.tensor("v.patch_embd.weight", &[width, 3, patch, patch], 0.0, 0.4);
         if self == Sight::Gemma {
             model.set("projector_type", "gemma3");
@@ -101,6 +106,10 @@ impl Sight {
             model.tensor("v.patch_embd.weight.1", &[width, 3, patch, patch], 0.0, 0.4);
             linear(&mut model, "mm.0", out, 4 * width);
             linear(&mut model, "mm.2", out, out);
+        }
+        if self == Sight::WindowedQwen {
+            model.set("projector_type", "qwen2.5vl_merger");
+            model.sizes(&[("vision.n_wa_pattern", layers)]);
         }
         (model.metadata, model.tensors)
     }

@@ -14,7 +14,7 @@ use tokenloom::model::Quantization;
 /// `<|im_end|>`.
 pub const END: TokenId = 257;
 pub const VOCABULARY: usize = 288;
-/// Of [`Kind::SlidingWindow`].
+/// Of every kind that has one.
 pub const WINDOW: usize = 48;
 
 const TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n\
@@ -34,6 +34,16 @@ pub enum Kind {
     Recurrent,
     /// LFM2: one layer of convolution, and one of attention. Its heads must add up to its width.
     Hybrid,
+    /// Gemma 2, whose scores are capped. Its embedding is its output too, so it may end.
+    Capped,
+    /// gpt-oss, whose heads have sinks. One layer has a window, and each token takes both experts.
+    Sinks,
+    /// BLOOM, whose positions are ALiBi's. Its heads must add up to its width.
+    Alibi,
+    /// DeepSeek 2 as early files have it: keys are half as long again as values.
+    LongKeys,
+    /// DeepSeek 2 with latent attention: all heads share one key, which begins with their value.
+    Latent,
 }
 
 /// For example `Tiny { quantization: "q4_k_m", ..Tiny::new(Kind::Llama) }.path()`.
@@ -77,6 +87,10 @@ impl Tiny {
             Kind::Experts => "qwen3moe",
             Kind::Recurrent => "mamba",
             Kind::Hybrid => "lfm2",
+            Kind::Capped => "gemma2",
+            Kind::Sinks => "gpt-oss",
+            Kind::Alibi => "bloom",
+            Kind::LongKeys | Kind::Latent => "deepseek2",
         };
         let mut model = Builder::new(architecture, vocabulary());
         model.set("attention.layer_norm_rms_epsilon", 1e-5_f32);
@@ -87,20 +101,26 @@ impl Tiny {
         ]);
 
         // Gemma scales its embeddings up by the root of the width.
-        let gain = if self.kind == Kind::SlidingWindow { 1.0 } else { (self.width as f32).sqrt() };
+        let is_gemma = matches!(self.kind, Kind::SlidingWindow | Kind::Capped);
+        let gain = if is_gemma { 1.0 } else { (self.width as f32).sqrt() };
         model.matrix("token_embd", VOCABULARY, self.width, gain / 2.0);
         let last_norm = if self.kind == Kind::Hybrid { "token_embd_norm" } else { "output_norm" };
         model.norm(last_norm, self.width);
         // Markers get a logit of 0, which some byte always beats.
         let mut output = model.noise(256 * self.width, 0.0, 3.0 * (3.0 / self.width as f32).sqrt());
         output.resize(VOCABULARY * self.width, 0.0);
-        model.tensors.push(Tensor::from_f32("output.weight", &[VOCABULARY, self.width], output));
+        if self.kind != Kind::Capped {
+            let shape = [VOCABULARY, self.width];
+            model.tensors.push(Tensor::from_f32("output.weight", &shape, output));
+        }
 
         for (index, layer) in ["blk.0", "blk.1"].into_iter().enumerate() {
             model.norm(&format!("{layer}.attn_norm"), self.width);
             match (self.kind, index) {
                 (Kind::Recurrent, _) => self.state_space(&mut model, layer),
                 (Kind::Hybrid, 0) => self.convolution(&mut model, layer),
+                (Kind::LongKeys | Kind::Latent, _) => self.compressed_attention(&mut model, layer),
+                (Kind::Alibi, _) => self.fused_attention(&mut model, layer),
                 _ => self.attention(&mut model, layer),
             }
             if self.kind != Kind::Recurrent {
@@ -109,6 +129,13 @@ impl Tiny {
         }
         if self.kind == Kind::Hybrid {
             model.set("attention.head_count_kv", vec![0, self.kv_heads as u32]);
+        }
+        if self.kind == Kind::Alibi {
+            model.set("attention.layer_norm_epsilon", 1e-5_f32);
+            model.norm("token_embd_norm", self.width);
+            model.add_biases(|name| !["token_embd", "output"].contains(&name));
+        } else if self.kind == Kind::Sinks {
+            model.add_biases(|name| name.contains("ffn_") || name.ends_with("attn_output"));
         }
         (model.metadata, model.tensors)
     }
@@ -128,28 +155,80 @@ impl Tiny {
         model.matrix(&format!("{layer}.attn_output"), width, heads * head_size, 2.0);
         if self.kind == Kind::Spatial {
             model.set("rope.dimension_sections", vec![8, 12, 12, 0]);
-        } else if self.kind != Kind::Llama {
+        } else if !matches!(self.kind, Kind::Llama | Kind::Capped | Kind::Sinks) {
             model.tensor(&format!("{layer}.attn_q_norm.weight"), &[head_size], 2.5, 0.2);
             model.norm(&format!("{layer}.attn_k_norm"), head_size);
         }
-        if self.kind == Kind::SlidingWindow {
+        if matches!(self.kind, Kind::SlidingWindow | Kind::Capped | Kind::Sinks) {
             model.sizes(&[
                 ("attention.sliding_window", WINDOW),
                 ("attention.sliding_window_pattern", 2),
             ]);
             model.norm(&format!("{layer}.post_attention_norm"), width);
+        }
+        if matches!(self.kind, Kind::SlidingWindow | Kind::Capped) {
             model.norm(&format!("{layer}.post_ffw_norm"), width);
         }
+        // Both are where the scores are, so that they matter.
+        if self.kind == Kind::Capped {
+            model.set("attn_logit_softcapping", 5.0_f32);
+        } else if self.kind == Kind::Sinks {
+            model.tensor(&format!("{layer}.attn_sinks.weight"), &[heads], 6.0, 3.0);
+        }
+    }
+
+    fn fused_attention(self, model: &mut Builder, layer: &str) {
+        model.sizes(&[("attention.head_count", self.heads)]);
+        model.matrix(&format!("{layer}.attn_qkv"), 3 * self.width, self.width, 1.5);
+        model.matrix(&format!("{layer}.attn_output"), self.width, self.width, 2.0);
+    }
+
+    fn compressed_attention(self, model: &mut Builder, layer: &str) {
+        let Tiny { width, heads, head_size: size, .. } = self;
+        let (rotary, rank, is_latent) = (size / 2, 2 * size, self.kind == Kind::Latent);
+        let (kv_heads, stored) = if is_latent { (1, rank) } else { (heads, size) };
+        model.sizes(&[
+            ("attention.head_count", heads),
+            ("attention.head_count_kv", kv_heads),
+            ("attention.key_length", stored + rotary),
+            ("attention.value_length", stored),
+            ("attention.q_lora_rank", 0),
+            ("attention.kv_lora_rank", rank),
+            ("rope.dimension_count", rotary),
+            ("leading_dense_block_count", 2),
+            ("expert_feed_forward_length", width),
+            ("expert_shared_count", 0),
+        ]);
+        model.matrix(&format!("{layer}.attn_q"), heads * (size + rotary), width, 2.5);
+        model.matrix(&format!("{layer}.attn_kv_a_mqa"), rank + rotary, width, 1.0);
+        model.norm(&format!("{layer}.attn_kv_a_norm"), rank);
+        if is_latent {
+            model.sizes(&[
+                ("attention.key_length_mla", size + rotary),
+                ("attention.value_length_mla", size),
+            ]);
+            let spread = (3.0 / rank as f32).sqrt();
+            model.tensor(&format!("{layer}.attn_k_b.weight"), &[heads, rank, size], 0.0, spread);
+            model.tensor(&format!("{layer}.attn_v_b.weight"), &[heads, size, rank], 0.0, spread);
+        } else {
+            model.matrix(&format!("{layer}.attn_kv_b"), heads * 2 * size, rank, 1.0);
+        }
+        model.matrix(&format!("{layer}.attn_output"), width, heads * size, 2.0);
     }
 
     fn feed_forward(self, model: &mut Builder, layer: &str) {
         let (width, inner) = (self.width, 2 * self.width);
         model.sizes(&[("feed_forward_length", inner)]);
-        model.norm(&format!("{layer}.ffn_norm"), width);
-        if self.kind == Kind::Experts {
-            return model.experts(layer, width);
+        // gpt-oss has it under another name.
+        if self.kind != Kind::Sinks {
+            model.norm(&format!("{layer}.ffn_norm"), width);
         }
-        model.matrix(&format!("{layer}.ffn_gate"), inner, width, 1.0);
+        match self.kind {
+            Kind::Experts => return model.experts(layer, width, (3, 8)),
+            Kind::Sinks => return model.experts(layer, width, (2, 2)),
+            Kind::Alibi => {}
+            _ => model.matrix(&format!("{layer}.ffn_gate"), inner, width, 1.0),
+        }
         model.matrix(&format!("{layer}.ffn_up"), inner, width, 1.0);
         model.matrix(&format!("{layer}.ffn_down"), width, inner, 1.0);
     }
@@ -225,17 +304,28 @@ impl Builder {
     }
 
     /// Each is as wide within as the model.
-    fn experts(&mut self, layer: &str, width: usize) {
+    fn experts(&mut self, layer: &str, width: usize, (used, count): (usize, usize)) {
         self.sizes(&[
-            ("expert_count", 8),
-            ("expert_used_count", 3),
+            ("expert_count", count),
+            ("expert_used_count", used),
             ("expert_feed_forward_length", width),
         ]);
         // The last one chosen counts for little, so a near tie for its place changes little.
-        self.matrix(&format!("{layer}.ffn_gate_inp"), 8, width, 4.0);
+        self.matrix(&format!("{layer}.ffn_gate_inp"), count, width, 4.0);
         for part in ["gate", "up", "down"] {
             let (name, spread) = (format!("{layer}.ffn_{part}_exps.weight"), 3.0 / width as f32);
-            self.tensor(&name, &[8, width, width], 0.0, spread.sqrt());
+            self.tensor(&name, &[count, width, width], 0.0, spread.sqrt());
+        }
+    }
+
+    /// Gives a bias to each of the weights so far whose name is `wanted`.
+    fn add_biases(&mut self, wanted: impl Fn(&str) -> bool) {
+        let bias = |Tensor { name, shape, .. }: &Tensor| {
+            let name = name.strip_suffix(".weight").filter(|name| wanted(name))?;
+            Some((format!("{name}.bias"), shape[..(shape.len() - 1).max(1)].to_vec()))
+        };
+        for (name, shape) in Vec::from_iter(self.tensors.iter().filter_map(bias)) {
+            self.tensor(&name, &shape, 0.0, 0.1);
         }
     }
 
