@@ -1,5 +1,5 @@
-//! The one thread that computes. Pools of threads that spin on the same cores stall each other,
-//! so replies, texts and images take turns on it.
+//! The one thread that computes. Pools of threads on the same cores stall each other, so
+//! replies, texts and images take turns on it.
 
 use super::cache::CacheCall;
 use super::images::ImageOrder;

@@ -214,6 +214,13 @@ impl Model {
         self.weight_bytes() as f32 / self.ask(sys::llama_model_n_params) as f32
     }
 
+    /// The share of a mixture's experts that each token goes to; 1 for any other model.
+    pub fn expert_use(&self) -> f32 {
+        let count = |key| self.architecture_value(key).filter(|&count: &f32| count > 0.0);
+        let share = count("expert_used_count").zip(count("expert_count"));
+        share.map_or(1.0, |(used, all)| used / all)
+    }
+
     /// How far back a token sees, in the layers that limit it.
     pub fn sliding_window(&self) -> Option<usize> {
         Some(self.count(sys::llama_model_n_swa)).filter(|&window| window > 0)

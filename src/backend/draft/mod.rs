@@ -20,6 +20,8 @@ const MAX_DRAFT: usize = 24;
 /// A change in the number of rows makes llama.cpp build its graph again, and so does the change
 /// back. The two take about as long as reading so many bytes of weights.
 const REBUILD_BYTES: f32 = 45e6;
+/// About so much of a mixture's weights lies in its experts.
+const EXPERT_WEIGHTS: f32 = 0.9;
 
 /// What has been learnt about guessing one sequence.
 #[derive(Default)]
@@ -29,9 +31,12 @@ pub struct Guesses {
 }
 
 pub struct Drafter {
+    served: Arc<Model>,
     model: Option<DraftModel>,
     /// The rows whose arithmetic takes as long as reading the weights does.
     balance: f32,
+    /// The share of the experts that one row reads; 1 without experts.
+    expert_use: f32,
     /// What building the graph again costs, in units of reading the weights.
     rebuild: f32,
 }
@@ -56,15 +61,23 @@ impl Drafter {
         let pace = served.model().isa().map_or(1.0, Isa::tokens_per_byte);
         let balance = pace * served.model().bytes_per_weight();
         let rebuild = REBUILD_BYTES / served.model().weight_bytes() as f32;
-        Ok(Some(Drafter { model, balance, rebuild }))
+        Ok(Some(Drafter {
+            served: served.model().clone(),
+            expert_use: served.model().expert_use(),
+            model,
+            balance,
+            rebuild,
+        }))
     }
 
     pub fn propose(&mut self, scheduler: &mut Scheduler<Job>) {
         let rows = scheduler.backlog();
-        let mut step = Step { balance: self.balance, rows, gain: rows as f32 };
-        // An adapter's products can be stock ones.
+        let mut step =
+            Step { balance: self.balance, expert_use: self.expert_use, rows, gain: rows as f32 };
+        // An adapter can bring stock products, which shows once its prompt has been computed.
+        let is_invariant = self.served.is_invariant();
         let mut sequences: Vec<_> =
-            scheduler.draftable().filter(|(_, s)| s.adapter.is_none()).collect();
+            scheduler.draftable().filter(|(_, s)| is_invariant || s.adapter.is_none()).collect();
         draft_from_text(&mut sequences, &mut step, self.rebuild);
         if let Some(model) = &mut self.model {
             draft_from_model(model, sequences, &step);
@@ -76,6 +89,7 @@ impl Drafter {
 #[derive(Clone, Copy)]
 struct Step {
     balance: f32,
+    expert_use: f32,
     rows: usize,
     /// The tokens that it is expected to give.
     gain: f32,
@@ -85,8 +99,14 @@ impl Step {
     /// Its time with `more` rows, in units of reading the weights. The two bounds overlap, but not
     /// fully.
     fn cost(&self, more: usize) -> f32 {
-        let arithmetic = (self.rows + more) as f32 / self.balance;
-        0.75 * arithmetic.hypot(1.0) + 0.25 * arithmetic
+        let rows = self.rows + more;
+        let arithmetic = rows as f32 * self.reads(1) / self.balance;
+        0.75 * arithmetic.hypot(self.reads(rows)) + 0.25 * arithmetic
+    }
+
+    /// The share of the weights that so many rows read, if each picks its experts at random.
+    fn reads(&self, rows: usize) -> f32 {
+        1.0 - EXPERT_WEIGHTS * (1.0 - self.expert_use).powi(rows.max(1) as i32)
     }
 }
 
