@@ -1,12 +1,11 @@
 //! Keys and values as our attention keeps them, in the room that llama.cpp has made for its own.
 //!
-//! They are encoded as they are written, and lie head by head, so that a head's cells are read as
-//! one stream. No stock kernel can read them.
+//! They are encoded as they are written, and lie in an order of our own. No stock kernel can read them.
 
 use super::ffi::*;
 use super::tensor::Tensor;
 use crate::kernels::Isa;
-use crate::kernels::attention::{self, Format, History, Pool, Precision};
+use crate::kernels::attention::{self, Format, History, Pool, Precision, Shelves};
 use std::collections::HashMap;
 use std::ops::Range;
 use std::slice;
@@ -63,12 +62,12 @@ pub struct Layout {
 
 impl Layout {
     pub fn bytes(self) -> usize {
-        self.place(0, self.heads)
+        self.cells * self.heads * self.format.bytes()
     }
 
     /// A head's first byte.
     fn place(self, cell: usize, head: usize) -> usize {
-        (head * self.cells + cell) * self.format.bytes()
+        Shelves { cells: self.cells, heads: self.heads }.slot(cell, head) * self.format.bytes()
     }
 }
 

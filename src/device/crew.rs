@@ -79,7 +79,11 @@ impl Crew {
                     finished += 1;
                 }
             }
-            if finished > 0 && self.done.0.fetch_add(finished, Release) + finished >= tasks.end {
+            let done = match finished {
+                0 => self.done.0.load(Relaxed),
+                _ => self.done.0.fetch_add(finished, Release) + finished,
+            };
+            if done >= tasks.end {
                 return;
             }
         }

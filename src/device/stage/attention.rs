@@ -93,7 +93,9 @@ impl SharedPlan<'_> {
         let history = record.map_or(&mut none, |record| &mut record.history);
         written.iter().for_each(|&cell| history.record(cell as usize));
         let positions = if positions.len() == rows { positions } else { &[] };
-        let mask = Mask { rows, cells, values, has_distances, history, written, positions };
+        let capacity = keys.layout.cells;
+        let mask =
+            Mask { rows, cells, capacity, values, has_distances, history, written, positions };
         self.plan = Plan::new(isa, shape, &mask, threads);
     }
 }

@@ -24,13 +24,13 @@ enum Action<'a> {
     Change { out: Rows, change: Change<'a> },
     /// Writes it to the cell that `indices` has for it, or else to that of its own index.
     Store { cells: Cells<'a>, indices: Option<Tensor<'a>> },
+    /// Replaces it by the row of a matrix that some indices have for it.
+    LookUp(Matrix<'a>, Tensor<'a>),
     /// Makes it a row of a product's input, or one for each expert that it has chosen.
     Encode(InputLayout),
 }
 
 enum Change<'a> {
-    /// Replaces it by the row of a matrix that some indices have for it.
-    LookUp(Matrix<'a>, Tensor<'a>),
     Combine(Binary, Rows),
     Activate(Activation),
     Scale(f32),
@@ -77,8 +77,7 @@ impl<'a> Step<'a> {
     }
 
     pub fn look_up(node: Tensor, matrix: Matrix<'a>, indices: Tensor<'a>) -> Option<Step<'a>> {
-        let (out, change) = (Rows::new(node, 1)?, Change::LookUp(matrix, indices));
-        Some(Step { input: out, action: Action::Change { out, change } })
+        Some(Step { input: Rows::of_any_width(node)?, action: Action::LookUp(matrix, indices) })
     }
 
     pub fn encode(input: Rows, layout: InputLayout) -> Step<'a> {
@@ -151,7 +150,7 @@ impl<'a> Step<'a> {
     fn table(&self) -> Option<Tensor<'a>> {
         match self.action {
             Action::Store { indices, .. } => indices,
-            Action::Change { change: Change::LookUp(_, table) | Change::Weigh(table), .. } => {
+            Action::LookUp(_, table) | Action::Change { change: Change::Weigh(table), .. } => {
                 Some(table)
             }
             _ => None,
@@ -160,13 +159,13 @@ impl<'a> Step<'a> {
 
     /// Whether this step could overwrite what `other` uses of another row.
     fn clobbers(&self, other: &Step) -> bool {
+        let rewrites = |out: &Rows| (out.extent(), other.rows().any(|rows| out.crosses(rows)));
         let (written, crosses) = match &self.action {
-            Action::Change { out, .. } => {
-                (out.extent(), other.rows().any(|rows| out.crosses(rows)))
-            }
+            Action::Change { out, .. } => rewrites(out),
             Action::Store { cells: Cells { home, .. }, .. } => {
                 (home.extent(), other.rows().any(|rows| meet(rows.extent(), home.extent())))
             }
+            Action::LookUp(..) => rewrites(&self.input),
             Action::Encode(_) => return false,
         };
         crosses || other.table().is_some_and(|table| meet(written, table.extent()))
@@ -189,10 +188,6 @@ impl<'a> Step<'a> {
                         Change::Combine(how, other) => {
                             rowwise::combine(isa, how, out, other.get(row).as_chunks().0)
                         }
-                        Change::LookUp(matrix, indices) => matrix.read_row(
-                            indices.values::<i32>()[row] as usize,
-                            out.as_flattened_mut(),
-                        ),
                         Change::Activate(activation) => rowwise::activate(isa, activation, out),
                         Change::Scale(factor) => rowwise::scale(isa, out, &[factor]),
                         Change::Weigh(weights) => {
@@ -215,6 +210,9 @@ impl<'a> Step<'a> {
                 Action::Store { cells, indices } => {
                     let cell = indices.map_or(row, |indices| indices.values::<i64>()[row] as usize);
                     cells.write(isa, cell, self.input.get(row));
+                }
+                Action::LookUp(matrix, indices) => {
+                    matrix.read_row(indices.values::<i32>()[row] as usize, self.input.get_mut(row))
                 }
                 Action::Encode(layout) => {
                     let copies = layout.rows / self.input.count();

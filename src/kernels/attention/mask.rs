@@ -39,6 +39,8 @@ pub enum MaskValues<'a> {
 pub struct Mask<'a> {
     pub rows: usize,
     pub cells: usize,
+    /// All the cells that there are, of which the mask covers the first.
+    pub capacity: usize,
     pub values: MaskValues<'a>,
     /// As for ALiBi: a cell that a row sees has minus its distance, and the others minus infinity.
     pub has_distances: bool,

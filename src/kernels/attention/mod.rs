@@ -10,6 +10,7 @@ mod page;
 mod plan;
 mod queries;
 mod scoring;
+mod shelves;
 mod source;
 mod sums;
 mod team;
@@ -20,6 +21,7 @@ pub use cell::{Format, Precision, encode};
 pub use mask::{History, Mask, MaskValues};
 pub use plan::Plan;
 pub use scoring::{Bias, BucketBiases, Scoring};
+pub use shelves::Shelves;
 pub use source::Pool;
 
 use super::Isa;
@@ -108,9 +110,9 @@ impl Attention<'_> {
         });
 
         // Each head, page by page; and then where this thread's next task is likely to begin.
-        let sizes = [keys, values].map(|pool| pool.bytes.len() / shape.kv_heads);
-        let sources = |visit, head: usize| {
-            [Source::new(keys, head * sizes[0], visit), Source::new(values, head * sizes[1], visit)]
+        let sources = |visit, head| {
+            let first = team.shelves.slot(0, head);
+            [Source::new(keys, first, visit), Source::new(values, first, visit)]
         };
         let reads = |task: &'_ plan::Task| {
             let visits = plan.visits(task);

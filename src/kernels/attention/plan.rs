@@ -79,7 +79,7 @@ impl Plan {
     }
 
     fn divide_heads(&mut self, shape: Shape, team: usize, least_parts: usize) {
-        let Team { members, visits } = &self.teams[team];
+        let Team { members, visits, .. } = &self.teams[team];
         let parts = least_parts.max((members.len() * shape.heads).div_ceil(TASK_QUERIES));
         let task = |kv_heads| Task { team, kv_heads, visits: 0..visits.len(), parts: None };
         self.tasks.extend(divide(shape.kv_heads, parts).map(task));
@@ -123,7 +123,7 @@ fn form_teams(shape: Shape, mask: &Mask, strands: &[Strand], threads: usize) -> 
         let parts = shares.min(rows.len() * shape.group() / LANES).clamp(least, rows.len());
         // A merge pays only if one head of the team is more than a thread's whole share.
         let pieces = Some(shares.div_ceil(parts)).filter(|&pieces| pieces > COSTLY_TASKS);
-        let team = |part| (Team::new(mask, &rows[part]), pieces.unwrap_or(1));
+        let team = |part| (Team::new(mask, shape.kv_heads, &rows[part]), pieces.unwrap_or(1));
         teams.extend(divide(rows.len(), parts).map(team));
     }
     teams

@@ -8,7 +8,7 @@ use std::{ptr, slice};
 const LINE: usize = size_of::<Line>();
 const BLOCK: usize = size_of::<Block>();
 
-/// The keys or the values of a layer, [encoded](super::encode), as `[KV head][cell]`.
+/// The keys or the values of a layer, [encoded](super::encode), on their [shelves](super::Shelves).
 #[derive(Clone, Copy)]
 pub struct Pool<'a> {
     pub format: Format,
@@ -29,11 +29,11 @@ pub struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    /// The head begins at byte `first` of the pool.
+    /// The head begins at the `first` slot of the pool.
     #[inline]
     pub fn new(Pool { format, bytes }: Pool<'a>, first: usize, visit: &'a Visit) -> Source<'a> {
         let stride = format.bytes().try_into().expect("a valid format");
-        Source { format, bytes: &bytes[first..], stride, cells: &visit.cells }
+        Source { format, bytes: &bytes[first * format.bytes()..], stride, cells: &visit.slots }
     }
 
     /// Moves the cells to `room` if a last line would run past the pool's end.
@@ -120,7 +120,7 @@ impl<'a> Prefetcher<'a> {
         Prefetcher {
             heads: sources.each_ref().map(|source| (source.bytes.as_ptr(), source.start(1))),
             lines: sources[0].span().max(sources[1].span()),
-            cells: visit.cells[visit.seen.clone()].iter(),
+            cells: visit.slots[visit.seen.clone()].iter(),
             next: [ptr::null(); 2],
             left: 0,
         }

@@ -3,8 +3,8 @@
 //! A row takes its cells in pages of [`PAGE`] positions, in order, wherever they lie in the pool.
 //! That fixes the order of its sums.
 
-use super::PAGE;
 use super::mask::{Mask, Strand};
+use super::{PAGE, Shelves};
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -12,6 +12,7 @@ use std::ops::Range;
 pub struct Team {
     pub members: Vec<Member>,
     pub visits: Vec<Visit>,
+    pub shelves: Shelves,
 }
 
 #[derive(Clone, Copy)]
@@ -26,6 +27,8 @@ pub struct Visit {
     pub page: usize,
     /// A cell for each position. Where no row sees one, it repeats another.
     pub cells: [u32; PAGE],
+    /// Where the first head of each lies.
+    pub slots: [u32; PAGE],
     /// An index into [`Team::members`], and a bit for each position that this row sees.
     pub viewers: Vec<(usize, u64)>,
     /// From the first position that some row sees to the last.
@@ -34,7 +37,11 @@ pub struct Visit {
 
 impl Team {
     /// Takes rows of some strands, each with the positions that it sees.
-    pub(super) fn new(mask: &Mask, rows: &[(&Strand, &(usize, Range<usize>))]) -> Team {
+    pub(super) fn new(
+        mask: &Mask,
+        heads: usize,
+        rows: &[(&Strand, &(usize, Range<usize>))],
+    ) -> Team {
         let mut pages = HashMap::<(usize, [u32; PAGE]), Vec<(usize, u64)>>::new();
         let mut first_member = 0;
         for run in rows.chunk_by(|a, b| std::ptr::eq(a.0, b.0)) {
@@ -53,15 +60,17 @@ impl Team {
         }
         let mut pages: Vec<_> = pages.into_iter().collect();
         pages.sort_unstable_by_key(|&((page, _), _)| page);
+        let shelves = Shelves { cells: mask.capacity, heads };
         let visits = pages.into_iter().map(|((page, cells), viewers)| {
             let lanes = viewers.iter().fold(0, |seen, &(_, lanes)| seen | lanes);
             let seen = lanes.trailing_zeros() as usize..PAGE - lanes.leading_zeros() as usize;
-            Visit { page, cells, viewers, seen }
+            let slots = cells.map(|cell| shelves.slot(cell as usize, 0) as u32);
+            Visit { page, cells, slots, viewers, seen }
         });
         let members = rows.iter().map(|&(strand, &(row, _))| Member {
             row,
             position: mask.own_position(strand, row).unwrap_or(0),
         });
-        Team { members: members.collect(), visits: visits.collect() }
+        Team { members: members.collect(), visits: visits.collect(), shelves }
     }
 }

@@ -187,6 +187,7 @@ impl Text {
             let mask = Mask {
                 rows: rows.len(),
                 cells: count,
+                capacity: count,
                 values: MaskValues::Halves(&mask),
                 has_distances,
                 history: &history,
@@ -348,7 +349,16 @@ fn sixty_four_threads_all_have_work_and_two_need_no_merge() {
     let plan = |kv_heads, rows, cells, threads| {
         let (values, history) = (MaskValues::Open, &History::default());
         let (written, positions) = (&[][..], &[][..]);
-        let mask = Mask { rows, cells, values, has_distances: false, history, written, positions };
+        let mask = Mask {
+            rows,
+            cells,
+            capacity: cells,
+            values,
+            has_distances: false,
+            history,
+            written,
+            positions,
+        };
         Plan::new(Isa::best(), Form::new(4 * kv_heads, kv_heads, 64, 64).shape, &mask, threads)
     };
     for kv_heads in 3..=8 {

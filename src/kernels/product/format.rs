@@ -1,7 +1,7 @@
 //! GGUF's weight formats.
 
 use super::layout::Layout;
-use super::{Encoding, PANEL_ROWS, widen};
+use super::{Encoding, PANEL_ROWS, Span, widen};
 use crate::kernels::simd::vectorize;
 use crate::kernels::{Isa, Line};
 
@@ -70,18 +70,19 @@ impl Format {
         Encoding { span: self.layout().span }
     }
 
-    /// Whether rows of so many columns can be packed.
+    /// Whether rows of so many columns can be packed. Zeros fill up a row of floats.
     pub fn fits(self, columns: usize) -> bool {
-        columns.is_multiple_of(self.layout().columns)
+        let Layout { span, columns: unit, .. } = self.layout();
+        matches!(span, Span::Floats | Span::Bfloats) || columns.is_multiple_of(unit)
     }
 
     /// The size of a row in a GGUF file.
     pub fn row_bytes(self, columns: usize) -> usize {
-        columns / self.layout().columns * self.layout().bytes
+        columns * self.layout().bytes / self.layout().columns
     }
 
     pub fn panel_lines(self, columns: usize) -> usize {
-        columns / self.layout().columns * self.layout().lines()
+        columns.div_ceil(self.layout().columns) * self.layout().lines()
     }
 
     /// Packs a matrix from GGUF's layout. Rows of zeros fill up the last panel.

@@ -3,7 +3,7 @@
 use super::unpack::WORDS;
 use super::{BLOCK, MAX_TOKENS, Span, cross};
 use crate::kernels::Isa;
-use crate::kernels::simd::{Fold, LANES, Simd, vectorize};
+use crate::kernels::simd::{Fold, LANES, Simd, padded, vectorize};
 
 /// [`BLOCK`] columns of one token.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -91,20 +91,15 @@ impl Encoding {
 /// Encodes one token's `row`, and hands over each block with its index.
 pub fn encode(isa: Isa, encoding: Encoding, row: &[f32], mut emit: impl FnMut(usize, &[i32])) {
     match encoding.span {
-        Span::Floats => vectorize!(isa, |_s| {
-            for (index, block) in
-                bytemuck::cast_slice(row).as_chunks::<LANES>().0.iter().enumerate()
-            {
-                emit(index, block);
-            }
+        Span::Floats => vectorize!(isa, |_s| for index in 0..row.len().div_ceil(LANES) {
+            emit(index, &padded::<i32, LANES>(bytemuck::cast_slice(row), index));
         }),
-        Span::Bfloats => {
-            vectorize!(isa, |s| for (index, block) in row.as_chunks().0.iter().enumerate() {
-                let mut words = [0; LANES / 2];
-                s.store_shorts(round_to_bf16(s, s.load(block)), bytemuck::cast_mut(&mut words));
-                emit(index, &words);
-            })
-        }
+        Span::Bfloats => vectorize!(isa, |s| for index in 0..row.len().div_ceil(LANES) {
+            let (rounded, mut words) =
+                (round_to_bf16(s, s.load(&padded(row, index))), [0; LANES / 2]);
+            s.store_shorts(rounded, bytemuck::cast_mut(&mut words));
+            emit(index, &words);
+        }),
         span => quantize(isa, span, row, emit),
     }
 }

@@ -10,7 +10,7 @@ use bytemuck::cast;
 /// Writes the `row`th row of a `panel` to `out`.
 pub fn read_row(isa: Isa, format: Format, panel: &[Line], row: usize, out: &mut [f32]) {
     let (vector, lane, layout) = (row / LANES, row % LANES, format.layout());
-    let units = panel.chunks_exact(layout.lines()).zip(out.chunks_exact_mut(layout.columns));
+    let units = panel.chunks_exact(layout.lines()).zip(out.chunks_mut(layout.columns));
     with_format!(
         format,
         F => vectorize!(isa, |s| for (lines, out) in units {
