@@ -1,7 +1,7 @@
 //! Against float32 arithmetic on the same weights, our logits diverge at most 1.25 times as much
 //! as stock llama.cpp's do.
 
-use super::{PROSE, attention_kinds, load, our_kernels, q8_0_pools};
+use super::{PROSE, attention_kinds, load, odd_shapes, our_kernels, q8_0_pools};
 use crate::support::models::smollm;
 use crate::support::tiny::{Kind, Tiny};
 use llama_cpp_sys_2 as sys;
@@ -98,9 +98,14 @@ fn other_shapes_and_kinds() {
     for (heads, kv_heads, head_size) in [(2, 2, 128), (3, 1, 256), (8, 2, 32), (2, 1, 80)] {
         check(&Tiny { heads, kv_heads, head_size, ..Tiny::new(Kind::Llama) }.path());
     }
-    for kind in [Kind::SlidingWindow, Kind::Experts, Kind::Recurrent, Kind::Hybrid] {
+    for kind in [Kind::SlidingWindow, Kind::Recurrent, Kind::Hybrid] {
         check(&Tiny::new(kind).path());
     }
+}
+
+#[test]
+fn experts_and_odd_widths() {
+    odd_shapes().iter().for_each(|tiny| check(&tiny.path()));
 }
 
 #[test]

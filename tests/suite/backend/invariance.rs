@@ -1,7 +1,10 @@
 //! A request's logits are bit for bit the same alone, batched, chunked, cached, drafted and
 //! preempted.
 
-use super::{PROSE, Reply, Setup, attention_kinds, load, our_kernels, q8_0_pools, request};
+use super::{
+    PROSE, Reply, Setup, attention_kinds, load, odd_shapes, our_kernels, q8_0_pools, request,
+};
+use crate::http::adapters::lora;
 use crate::support::models::smollm;
 use crate::support::tiny::{Kind, Tiny};
 use std::sync::Arc;
@@ -17,6 +20,8 @@ struct Traffic {
     reply_length: usize,
     /// Each reply when it runs by itself, with no cache and no drafts.
     alone: Vec<Vec<Token>>,
+    /// For every third request.
+    adapter: Option<usize>,
 }
 
 impl Traffic {
@@ -25,7 +30,8 @@ impl Traffic {
         let prompt =
             |i: usize| [&text[i % 3 * 9..][..text.len() * (i + 1) / 30], &text[i..][..5]].concat();
         let prompts = (0..16).map(prompt).collect();
-        let mut traffic = Traffic { prompts, reply_length, alone: Vec::new() };
+        let adapter = setup.model.adapter_count().checked_sub(1);
+        let mut traffic = Traffic { prompts, reply_length, adapter, alone: Vec::new() };
         let backend = setup.clone().start().await;
         for i in 0..16 {
             let cache_scope = CacheScope::default().narrowed(&[i as u8]);
@@ -37,7 +43,8 @@ impl Traffic {
     }
 
     fn request(&self, index: usize) -> Request {
-        request(&self.prompts[index], self.reply_length, index as u64)
+        let adapter = self.adapter.filter(|_| index.is_multiple_of(3));
+        Request { adapter, ..request(&self.prompts[index], self.reply_length, index as u64) }
     }
 
     /// Sends all at once, and returns how many tokens came from the cache.
@@ -96,6 +103,23 @@ async fn every_format_on_every_instruction_set() {
             Traffic::new(&setup, 120).await.check_all(setup).await;
         }
     }
+}
+
+#[tokio::test]
+async fn experts_and_odd_widths() {
+    for tiny in odd_shapes() {
+        let setup = Setup::plain(&tiny.path());
+        Traffic::new(&setup, 60).await.check_all(setup).await;
+    }
+}
+
+#[tokio::test]
+async fn an_adapter() {
+    let (path, file) = (Tiny::new(Kind::Llama).path(), lora(1, 0.4, 256));
+    let mut model = Model::load(&path, Kernels::Auto).unwrap();
+    model.load_adapter(file.path()).unwrap();
+    let setup = Setup { model: Arc::new(model), ..Setup::plain(&path) };
+    Traffic::new(&setup, 60).await.check_all(setup).await;
 }
 
 #[tokio::test]
@@ -220,15 +244,17 @@ async fn seeds_differ() {
 
 #[test]
 fn chunks_and_threads_change_no_logit() {
-    let model = load(&Tiny::new(Kind::Llama).path(), Kernels::Auto);
     let rows = Vec::from_iter(PROSE.bytes().take(300).enumerate().map(byte_row));
-    let logits = |chunk: usize, threads: usize| {
-        let options = ContextOptions { cells: 512, sequences: 1, rows: 512, threads };
-        logits(&mut Context::new(model.clone(), options).unwrap(), &rows, chunk)
-    };
-    let whole = logits(300, 1);
-    for (chunk, threads) in [(1, 1), (7, 2), (65, 3), (300, 5), (129, 16)] {
-        assert!(logits(chunk, threads) == whole, "chunks of {chunk} on {threads} threads");
+    for tiny in odd_shapes().into_iter().chain([Kind::Llama, Kind::Hybrid].map(Tiny::new)) {
+        let model = load(&tiny.path(), Kernels::Auto);
+        let logits = |chunk: usize, threads: usize| {
+            let options = ContextOptions { cells: 512, sequences: 1, rows: 512, threads };
+            logits(&mut Context::new(model.clone(), options).unwrap(), &rows, chunk)
+        };
+        let whole = logits(300, 1);
+        for (chunk, threads) in [(1, 1), (7, 2), (65, 3), (300, 5), (129, 16), (300, 64)] {
+            assert!(logits(chunk, threads) == whole, "{tiny:?}: {chunk} on {threads} threads");
+        }
     }
 }
 

@@ -61,6 +61,18 @@ fn q8_0_pools() -> [Settings; 3] {
     })
 }
 
+/// Mixtures of experts, and widths that are not whole vectors.
+fn odd_shapes() -> [Tiny; 4] {
+    let (experts, narrow) =
+        (Tiny::new(Kind::Experts), Tiny { width: 72, ..Tiny::new(Kind::Llama) });
+    [
+        experts,
+        Tiny { quantization: "q4_k_m", ..experts },
+        Tiny { width: 40, quantization: "bf16", ..experts },
+        Tiny { quantization: "f16", ..narrow },
+    ]
+}
+
 fn load(path: &Path, kernels: Kernels) -> Arc<Model> {
     Arc::new(Model::load(path, kernels).unwrap())
 }

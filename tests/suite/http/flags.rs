@@ -170,3 +170,14 @@ fn a_tokenizer_config_replaces_the_template_and_a_broken_one_spares_raw_prompts(
     broken.post(CHAT, &chat("a", json!({}))).assert_refused(422, "syntax error");
     assert_eq!(broken.post("/generate", &generate("a", json!({}))).status, 200);
 }
+
+#[test]
+fn what_stock_kernels_compute_is_named_once() {
+    let server =
+        Server::start(&Tiny { quantization: "tq2_0", ..Tiny::new(Kind::Llama) }.path(), &[]);
+    for prompt in ["One", "And a longer one"] {
+        server.post("/generate", &generate(prompt, json!({"max_new_tokens": 3}))).ok();
+    }
+    let log = server.log();
+    assert_eq!(log.matches("MUL_MAT of tq2_0").count(), 1, "{log}");
+}
