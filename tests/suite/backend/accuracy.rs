@@ -8,7 +8,7 @@ use llama_cpp_sys_2 as sys;
 use std::ffi::CString;
 use std::path::Path;
 use std::sync::Arc;
-use tokenloom::llama::{Context, ContextOptions, Kernels, Model, Row, Settings};
+use tokenloom::llama::{CacheType, Context, ContextOptions, Kernels, Model, Row, Settings};
 
 /// A file with every matrix in one type. Float32 keeps the very weights.
 #[allow(unsafe_code)]
@@ -53,7 +53,10 @@ fn check(path: &Path) {
 fn check_with(path: &Path, settings: Settings) {
     let stock = logprobs(path, Kernels::Stock, settings);
     let wide = rewrite(path, sys::LLAMA_FTYPE_ALL_F32);
-    let exact = logprobs(wide.path(), Kernels::Stock, Settings::default());
+    // Flash attention would round even this pool to F16, just as it rounds stock's.
+    let (key_type, value_type) = (CacheType::F32, CacheType::F32);
+    let floats = Settings { key_type, value_type, disable_flash_attention: true, ..settings };
+    let exact = logprobs(wide.path(), Kernels::Stock, floats);
     let divergence = |other: &[Vec<f64>]| {
         let pairs = exact.iter().flatten().zip(other.iter().flatten());
         pairs.map(|(p, q)| p.exp() * (p - q)).sum::<f64>() / exact.len() as f64
