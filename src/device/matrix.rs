@@ -24,6 +24,10 @@ pub struct Matrix<'a> {
 impl<'a> Matrix<'a> {
     /// `None` for a tensor that even the packed buffer type holds unchanged.
     pub fn new(tensor: Tensor<'a>, isa: Isa) -> Option<Matrix<'a>> {
+        Matrix::loose(tensor, isa).filter(|_| !is_vector(tensor))
+    }
+
+    fn loose(tensor: Tensor<'a>, isa: Isa) -> Option<Matrix<'a>> {
         let format = match tensor.type_ {
             GGML_TYPE_Q4_0 => Format::Q4_0,
             GGML_TYPE_Q4_1 => Format::Q4_1,
@@ -40,8 +44,7 @@ impl<'a> Matrix<'a> {
             GGML_TYPE_IQ4_XS => Format::IQ4_XS,
             GGML_TYPE_F16 => Format::F16,
             GGML_TYPE_BF16 => Format::BF16,
-            // A single row may be a vector of factors, which the loader takes for a matrix.
-            GGML_TYPE_F32 if tensor.ne[1] > 1 => Format::F32,
+            GGML_TYPE_F32 => Format::F32,
             _ => return None,
         };
         let [columns, rows, experts, 1] = tensor.shape() else { return None };
@@ -115,12 +118,19 @@ impl Device {
     /// A product with weights that were loaded as they are, as an image encoder's always are.
     pub(super) fn loose_product<'a>(&self, node: Tensor<'a>) -> Option<(Matrix<'a>, Rows)> {
         let (weights, input) = operands(node)?;
-        let pays = node.op == GGML_OP_MUL_MAT
-            && weights.is_leaf()
-            && weights.buffer()?.buft == self.plain_type()
-            && input.count() >= TOKENS_FOR_LOOSE;
-        Some((Matrix::new(weights, self.isa).filter(|_| pays)?, input))
+        let buffer =
+            weights.buffer().filter(|_| node.op == GGML_OP_MUL_MAT && weights.is_leaf())?;
+        let pays = match is_vector(weights) {
+            true => buffer.usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS,
+            false => buffer.buft == self.plain_type() && input.count() >= TOKENS_FOR_LOOSE,
+        };
+        Some((Matrix::loose(weights, self.isa).filter(|_| pays)?, input))
     }
+}
+
+/// The loader takes it for a matrix, but a graph may use it as a row of factors.
+fn is_vector(tensor: Tensor) -> bool {
+    (tensor.type_, tensor.ne[1]) == (GGML_TYPE_F32, 1)
 }
 
 fn operands(node: Tensor) -> Option<(Tensor, Rows)> {
