@@ -26,7 +26,8 @@ pub async fn run(args: Args) -> Result<()> {
     let address = listener.local_addr()?;
     let (front, (close, closed)) = (Front::new(args.router())?, oneshot::channel::<()>());
     let routes = telemetry::trace(front.routes());
-    let server = tokio::spawn(router::serve(listener, routes, async { _ = closed.await }));
+    let closed = async { _ = closed.await };
+    let server = tokio::spawn(router::serve(listener, routes, args.connections(), closed));
     tracing::info!("Answering probes on http://{address} while the model loads");
 
     let args = Arc::new(args);
@@ -53,7 +54,7 @@ pub async fn run(args: Args) -> Result<()> {
     };
     tokio::select! {
         drained = drained => match drained {
-            Ok(served) => Ok(served??),
+            Ok(served) => Ok(served?),
             Err(_) => bail!("requests were still open after --graceful-termination-timeout"),
         },
         _ = signals.next() => bail!("stopped by a second signal"),

@@ -46,6 +46,7 @@ pub use template::{SANDBOX_COMMAND, run_sandbox};
 use crate::TokenId;
 use crate::backend::{Backend, LlamaBackend, StartError};
 use crate::llama::Vocab;
+use images::Downloads;
 use std::borrow::Cow;
 use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -92,8 +93,30 @@ impl Engine {
 
     /// Validates a request and queues it. If too many are in flight, it fails without waiting.
     pub async fn generate(&self, request: impl Into<GenerateRequest>) -> Result<Generation, Error> {
-        let (permit, mut request) = (self.permit()?, request.into());
-        let images = self.loaded.take_images(&mut request).await?;
+        self.generate_with(self.permit()?, request.into(), &mut Downloads::default()).await
+    }
+
+    /// The same for all of `requests` or none. It takes one from them at a time, and fetches a link
+    /// that several have only once.
+    pub async fn generate_all(
+        &self,
+        requests: impl ExactSizeIterator<Item = GenerateRequest>,
+    ) -> Result<Vec<Generation>, Error> {
+        let permits = (0..requests.len()).map(|_| self.permit()).collect::<Result<Vec<_>, _>>()?;
+        let (mut all, mut downloads) = (Vec::new(), Downloads::default());
+        for (permit, request) in permits.into_iter().zip(requests) {
+            all.push(self.generate_with(permit, request, &mut downloads).await?);
+        }
+        Ok(all)
+    }
+
+    async fn generate_with(
+        &self,
+        permit: OwnedSemaphorePermit,
+        mut request: GenerateRequest,
+        downloads: &mut Downloads,
+    ) -> Result<Generation, Error> {
+        let images = self.loaded.take_images(&mut request, downloads).await?;
         let turn = match &request.prompt {
             Prompt::Chat(chat) => self.turn(chat).await,
             Prompt::Text(_) | Prompt::Tokens(_) => None,

@@ -1,5 +1,6 @@
 //! A prompt's tokens, each with the part of the text that it stands for.
 
+use super::images::Downloads;
 use super::tokenizer::{Origin, Overflow, parts};
 use super::{Chat, Engine, Error, Image, Invalid, Loaded};
 use crate::TokenId;
@@ -9,8 +10,8 @@ use std::ops::Range;
 
 /// How far ahead a token is looked for, where the tokenizer has dropped or changed some text.
 const REACH: usize = 64;
-/// More tokens than any text has.
-const ALL: Overflow = Overflow::Refuse(u32::MAX as usize);
+/// More tokens than any context has. Each takes some 100 bytes on its way to the caller.
+pub(super) const ALL: Overflow = Overflow::Refuse(1 << 21);
 
 pub struct Tokenized {
     /// After the chat template, and without images.
@@ -29,7 +30,7 @@ pub struct Specials {
 }
 
 impl Engine {
-    /// The tokens that [`Prompt::Text`](super::Prompt::Text) would have, however many they are.
+    /// The tokens that [`Prompt::Text`](super::Prompt::Text) would have, even if they are too many.
     pub async fn tokenize(
         &self,
         text: String,
@@ -37,7 +38,7 @@ impl Engine {
     ) -> Result<Tokenized, Error> {
         let (permit, mut text) = (self.permit()?, text);
         let images = Image::extract(&mut text, self.loaded.takes_images());
-        let images = self.loaded.read_images(images, None, usize::MAX).await?;
+        let images = self.loaded.measure_images(images).await?;
         self.work(permit, move |loaded, _permit| {
             let mut prompt = loaded.spans(&images, &text, Origin::Caller)?;
             let ids = Vec::from_iter(prompt.tokens.iter().map(|&(id, _)| id));
@@ -73,7 +74,7 @@ impl Engine {
     /// The same for a chat.
     pub async fn tokenize_chat(&self, mut chat: Chat) -> Result<Tokenized, Error> {
         let permit = self.permit()?;
-        let images = self.loaded.read_images(chat.take_images(), None, usize::MAX).await?;
+        let images = self.loaded.measure_images(chat.take_images()).await?;
         let turn = self.turn(&chat).await;
         self.work(permit, move |loaded, _permit| {
             let _turn = turn;
@@ -84,6 +85,10 @@ impl Engine {
 }
 
 impl Loaded {
+    async fn measure_images(&self, images: Vec<Image>) -> Result<Vec<Shown>, Error> {
+        self.read_images(images, None, usize::MAX, &mut Downloads::default()).await
+    }
+
     fn spans(&self, images: &[Shown], text: &str, origin: Origin) -> Result<Tokenized, Error> {
         let mut all = Tokenized { text: String::new(), tokens: Vec::new() };
         for (text, ids) in self.stretches(images, text, origin, ALL)? {

@@ -12,8 +12,10 @@
 //! ```
 
 use super::chat::Layout;
+use super::images::Downloads;
+use super::spans::ALL;
 use super::tokenizer::{CUT, Origin, Overflow};
-use super::{Engine, Error, GenerateRequest, Invalid, Loaded, Message, Prompt};
+use super::{Chat, Engine, Error, GenerateRequest, Invalid, Loaded, Message, Prompt};
 use crate::TokenId;
 use crate::backend::state::{Key, Opened, Save, StateError, StateInfo, Store};
 use crate::backend::{CacheScope, CacheStatus, Request, Shift};
@@ -77,6 +79,25 @@ impl Engine {
     pub async fn delete_state(&self, scope: CacheScope, name: &str) -> Result<(), Error> {
         let (_, key) = self.loaded.find_state(scope, name)?;
         self.on_disk(move |store| store.delete(&key)).await
+    }
+
+    /// The tokens in the prompt of a chat that continues a state, even if they are too many.
+    pub async fn count_continued(
+        &self,
+        scope: CacheScope,
+        name: String,
+        chat: Chat,
+    ) -> Result<usize, Error> {
+        let (permit, turn) = (self.permit()?, self.turn(&chat).await);
+        let mut request = GenerateRequest { cache_scope: scope, ..Prompt::Chat(chat).into() };
+        request.state.start = Some(Start::Continue(name));
+        // It refuses any, as for a reply.
+        self.loaded.take_images(&mut request, &mut Downloads::default()).await?;
+        self.work(permit, move |loaded, _permit| {
+            let (_turn, state) = (turn, loaded.stateful(&request)?);
+            Ok(loaded.continued(state.earlier().unwrap_or_default(), request.prompt, ALL)?.0.len())
+        })
+        .await
     }
 
     /// What a caller has in the KV pool.

@@ -1,14 +1,19 @@
 //! Reads a call's JSON, with errors that name the field.
 
 use super::access::caller;
+use super::connection::Refused;
 use super::failure::Failure;
 use crate::backend::CacheScope;
+use crate::engine;
 use axum::body::Bytes;
+use axum::extract::rejection::BytesRejection;
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use serde::Deserialize;
 use serde_json::Value;
+use std::error::Error;
+use std::iter;
 
 /// serde_json's limit.
 const MAX_DEPTH: usize = 127;
@@ -33,8 +38,7 @@ impl Body {
             let message = "Expected request with `Content-Type: application/json`";
             return Err(Failure::Body(StatusCode::UNSUPPORTED_MEDIA_TYPE, message.into()));
         }
-        let bytes = Bytes::from_request(request, &()).await;
-        let bytes = bytes.map_err(|error| Failure::Body(error.status(), error.body_text()))?;
+        let bytes = Bytes::from_request(request, &()).await.map_err(unread)?;
         let text = bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&bytes);
         Body::new(serde_json::from_slice(text).map_err(unreadable)?, caller)
     }
@@ -63,6 +67,15 @@ impl Body {
 pub fn salted(caller: CacheScope, salt: Option<&str>) -> CacheScope {
     let salt = salt.filter(|salt| !salt.is_empty());
     salt.map_or(caller, |salt| caller.narrowed(&[]).narrowed(salt.as_bytes()))
+}
+
+fn unread(error: BytesRejection) -> Failure {
+    let mut causes = iter::successors(error.source(), |&cause| cause.source());
+    match causes.find_map(|cause| cause.downcast_ref()) {
+        Some(Refused::Crowded) => engine::Error::Overloaded.into(),
+        Some(heavy) => Failure::Body(StatusCode::PAYLOAD_TOO_LARGE, heavy.to_string()),
+        None => Failure::Body(error.status(), error.body_text()),
+    }
 }
 
 fn unreadable(error: serde_json::Error) -> Failure {

@@ -5,7 +5,9 @@ use crate::backend::state::StateError;
 use crate::decode::ChoiceError;
 use crate::engine::{Error, Invalid};
 use axum::Json;
-use axum::http::{StatusCode, Uri};
+use axum::http::header::RETRY_AFTER;
+use axum::http::{HeaderValue, StatusCode, Uri};
+use axum::response::Response;
 use serde_json::{Value, json};
 use std::fmt::Display;
 
@@ -84,6 +86,14 @@ pub fn in_any_dialect(uri: &Uri, message: &str, kind: &str, code: &str) -> Json<
     } else {
         json!({"error": message, "error_type": kind})
     })
+}
+
+/// Asks for the shortest wait there is: a place is free as soon as any request ends.
+pub fn advise_retry(mut reply: Response) -> Response {
+    if reply.status() == StatusCode::TOO_MANY_REQUESTS {
+        reply.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+    }
+    reply
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

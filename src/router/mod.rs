@@ -3,6 +3,7 @@
 mod access;
 mod anthropic;
 mod body;
+mod connection;
 mod content;
 mod conversation;
 mod data;
@@ -21,6 +22,7 @@ mod tgi;
 mod transcript;
 
 pub use access::ApiKey;
+pub use connection::{ConnectionLimits, serve};
 pub use front::Front;
 pub use metrics::Metrics;
 
@@ -28,13 +30,10 @@ use crate::engine::Engine;
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::http::HeaderValue;
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn_with_state, map_response};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
-use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use tokio::net::TcpListener;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -123,18 +122,8 @@ fn api(engine: Engine, options: Options) -> Router {
         .route("/v1/models", get(status::models))
         .route("/info", get(status::info))
         .fallback(openai::not_found)
+        .layer(map_response(async |reply| failure::advise_retry(reply)))
         .layer(DefaultBodyLimit::max(options.payload_limit.unwrap_or(usual_limit)))
         .with_state(app.clone())
         .merge(docs::routes())
-}
-
-/// Serves until `stop` resolves, and then until the open requests have their replies.
-pub async fn serve(
-    listener: TcpListener,
-    routes: Router,
-    stop: impl Future<Output = ()> + Send + 'static,
-) -> io::Result<()> {
-    // A token must not wait for the last one to be acknowledged. Only a dead socket refuses this.
-    let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
-    axum::serve(listener, routes).with_graceful_shutdown(stop).await
 }

@@ -7,7 +7,6 @@ use crate::decode::Choice;
 use crate::engine::{Engine, GenerateRequest, ReplyParser};
 use axum::http::{HeaderMap, HeaderValue};
 use futures_util::StreamExt;
-use futures_util::future::try_join_all;
 use std::future::poll_fn;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -56,17 +55,17 @@ impl Replies {
     /// Starts all the requests, or none.
     pub async fn start(
         engine: &Engine,
-        requests: Vec<GenerateRequest>,
+        requests: impl ExactSizeIterator<Item = GenerateRequest>,
     ) -> Result<Replies, Failure> {
         let (arrived, count) = (Instant::now(), requests.len());
         metrics::arrived(count);
-        if count > 1 && requests.iter().any(|request| request.state.save.is_some()) {
+        let mut requests = requests.peekable();
+        if count > 1 && requests.peek().is_some_and(|request| request.state.save.is_some()) {
             let cause = "`save_state` saves one reply, and several are asked for";
             return Err(counted(Failure::invalid(cause), count));
         }
-        let started = try_join_all(requests.into_iter().map(|request| engine.generate(request)));
         let mut unanswered = Unanswered(count);
-        let started = started.await;
+        let started = engine.generate_all(requests).await;
         unanswered.0 = 0;
         let started = started.map_err(|error| counted(error.into(), count))?;
         started.iter().for_each(metrics::validated);

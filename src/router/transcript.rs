@@ -61,7 +61,7 @@ pub async fn respond<D: Dialect>(app: State, call: Request) -> Result<Response, 
         Ok((D::read(&json, &mut request)?, options, request))
     };
     let (dialect, options, request) = read.await.map_err(refused)?;
-    let mut replies = Replies::start(&engine, vec![request]).await?;
+    let mut replies = Replies::start(&engine, [request].into_iter()).await?;
     let mut reply = Transcript {
         id: format!("{:032x}", rand::random::<u128>()),
         model: options.model.unwrap_or_else(|| engine.loaded().name.clone()),

@@ -120,6 +120,7 @@ fn a_mistake_is_named() {
         (&["--regex", "(?=a)", "Hi"], b"", "grammar is not valid"),
         (&["--tfs-z", "2", "Hi"], b"", "`tfs_z` must be"),
         (&["--max-total-tokens", "8", "Hi"], b"", "up to 7 tokens"),
+        (&["--max-input-tokens", "5", "Hi"], b"", "up to 5 tokens"),
     ] {
         let outcome = tiny(arguments, input);
         assert!(outcome.code == Some(1) && outcome.out.is_empty(), "{outcome:?}");

@@ -11,7 +11,7 @@ use crate::engine::{self, Limits};
 use crate::llama::Kernels;
 use crate::model::fit::Wishes;
 use crate::model::{Quantization, Source, check_gguf, configured_template};
-use crate::router::{self, ApiKey};
+use crate::router::{self, ApiKey, ConnectionLimits};
 use anyhow::{Result, anyhow, bail};
 use axum::http::HeaderValue;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, TypedValueParser};
@@ -76,6 +76,10 @@ pub struct LoadArgs {
     /// The memory to fit into [default: the container's limit, or the machine's memory]
     #[arg(long, env, value_name = "BYTES")]
     max_memory: Option<NonZeroU64>,
+    /// Tokens in a prompt [default: one less than the total]
+    #[arg(long, value_name = "N", alias = "max-input-length")]
+    #[arg(env = either(&["MAX_INPUT_LENGTH", "MAX_INPUT_TOKENS"]))]
+    max_input_tokens: Option<NonZeroUsize>,
 
     #[command(flatten, next_help_heading = "Speed")]
     speed: SpeedArgs,
@@ -90,10 +94,6 @@ struct LimitArgs {
     /// Requests in flight; any more get status 429
     #[arg(long, env, value_name = "N", default_value_t = Limits::default().max_concurrent_requests)]
     max_concurrent_requests: NonZeroUsize,
-    /// Tokens in a prompt [default: one less than the total]
-    #[arg(long, value_name = "N", alias = "max-input-length")]
-    #[arg(env = either(&["MAX_INPUT_LENGTH", "MAX_INPUT_TOKENS"]))]
-    max_input_tokens: Option<NonZeroUsize>,
     /// Stop strings in a request
     #[arg(long, env, value_name = "N", default_value_t = Limits::default().max_stop_sequences)]
     max_stop_sequences: usize,
@@ -110,6 +110,17 @@ struct LimitArgs {
     /// The size of a request's body [default: 2000000, or 32000000 with a projector]
     #[arg(long, env, value_name = "BYTES")]
     payload_limit: Option<usize>,
+    /// Memory for the bodies and replies of all clients; a large body that finds none gets 429
+    #[arg(long, env, value_name = "BYTES")]
+    #[arg(default_value_t = ConnectionLimits::default().max_buffer_bytes)]
+    max_buffer_bytes: usize,
+    /// Open connections; any more wait until one is closed
+    #[arg(long, env, value_name = "N", default_value_t = ConnectionLimits::default().max_connections)]
+    max_connections: NonZeroUsize,
+    /// How long a client may be idle, or take for its headers or for 64 KiB of a body or a reply
+    #[arg(long, env, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(default_value_t = ConnectionLimits::default().client_timeout.as_secs())]
+    client_timeout: u64,
     /// The size of all saved states together
     #[arg(long, env, value_name = "BYTES", default_value_t = StateDir::DEFAULT_MAX_BYTES)]
     max_state_bytes: u64,
@@ -247,6 +258,7 @@ impl LoadArgs {
             wishes: Wishes {
                 threads: NonZeroUsize::new(speed.n_threads.into()),
                 max_total_tokens: self.max_total_tokens,
+                max_input_tokens: self.max_input_tokens,
                 ..Wishes::default()
             },
             batching: Batching { speculate: !speed.disable_speculation, ..Batching::default() },
@@ -279,11 +291,7 @@ impl Args {
         let max_bytes = limits.max_state_bytes;
         Ok(engine::Options {
             state_dir: self.state_dir.clone().map(|path| StateDir { path, max_bytes }),
-            wishes: Wishes {
-                pool_tokens: batches.max_batch_total_tokens,
-                max_input_tokens: limits.max_input_tokens,
-                ..load.wishes
-            },
+            wishes: Wishes { pool_tokens: batches.max_batch_total_tokens, ..load.wishes },
             batching: Batching {
                 timeout: Duration::from_millis(batches.batch_timeout.into()),
                 max_size: NonZeroUsize::new(batches.max_batch_size)
@@ -299,6 +307,12 @@ impl Args {
             },
             ..load
         })
+    }
+
+    pub fn connections(&self) -> ConnectionLimits {
+        let LimitArgs { max_connections, client_timeout, max_buffer_bytes, .. } = self.limits;
+        let client_timeout = Duration::from_secs(client_timeout);
+        ConnectionLimits { max_connections, client_timeout, max_buffer_bytes }
     }
 
     pub fn router(&self) -> router::Options {

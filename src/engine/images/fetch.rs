@@ -1,9 +1,10 @@
 //! Fetches images, only from the hosts that the operator allows.
 
 use super::image::Source;
-use super::{Image, ImageFault};
+use super::{Downloads, Image, ImageFault};
 use reqwest::redirect::Policy;
 use reqwest::{Client, Url};
+use std::collections::hash_map::Entry;
 use std::error::Error;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -68,8 +69,21 @@ impl Fetcher {
     }
 
     /// Replaces a link with its file, of which it reads only until that has over `limit` bytes.
-    pub async fn resolve(&self, image: Image, limit: usize) -> Result<Image, ImageFault> {
+    pub async fn resolve(
+        &self,
+        image: Image,
+        limit: usize,
+        downloads: &mut Downloads,
+    ) -> Result<Image, ImageFault> {
         let Source::Link(url) = &image.source else { return Ok(image) };
+        let file = match downloads.entry(url.clone()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(self.download(url, limit).await?),
+        };
+        Ok(Image { source: Source::File(file.clone()), ..image })
+    }
+
+    async fn download(&self, url: &str, limit: usize) -> Result<Arc<[u8]>, ImageFault> {
         let url = Url::parse(url).or(Err(ImageFault::Url))?;
         check(&self.hosts, &url)?;
         let read = async {
@@ -80,7 +94,7 @@ impl Fetcher {
             {
                 file.extend_from_slice(&chunk);
             }
-            Ok(Image { source: Source::File(file.into()), ..image })
+            Ok(file.into())
         };
         read.await.map_err(|error| ImageFault::Fetch(explain(error)))
     }

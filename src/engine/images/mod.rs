@@ -25,6 +25,7 @@ use crate::model::fit::Fit;
 use cache::Cache;
 use pixels::Pixels;
 use room::Room;
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::Semaphore;
 use tokio::task;
@@ -32,6 +33,9 @@ use tokio::task;
 const MAX_IMAGES: usize = 100;
 /// Files that are decoded at once. Each takes a core from the model.
 const READERS: usize = 2;
+
+/// The files that one call's links have given, by URL.
+pub type Downloads = HashMap<Arc<str>, Arc<[u8]>>;
 
 /// A model's projector, and the images that it has seen.
 pub struct Images {
@@ -81,11 +85,12 @@ impl Images {
         (number, image): (usize, Image),
         scope: Option<CacheScope>,
         left: &mut usize,
+        #[cfg_attr(not(feature = "fetch"), expect(unused))] downloads: &mut Downloads,
     ) -> Result<Shown, Error> {
         let refused = |fault| Invalid::from(ImageError::Fault { number, fault });
         let (images, limit) = (self.clone(), *left);
         #[cfg(feature = "fetch")]
-        let image = self.fetcher.resolve(image, limit).await.map_err(refused)?;
+        let image = self.fetcher.resolve(image, limit, downloads).await.map_err(refused)?;
         let reader = self.readers.clone().acquire_owned().await;
         let task = task::spawn_blocking(move || {
             let _reader = reader;

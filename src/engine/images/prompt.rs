@@ -1,6 +1,6 @@
 //! The images of one prompt: finding them, and putting their tokens between those of the text.
 
-use super::{Image, ImageError, MARK, MAX_IMAGES};
+use super::{Downloads, Image, ImageError, MARK, MAX_IMAGES};
 use crate::TokenId;
 use crate::backend::{CacheScope, Shown, is_stand_in};
 use crate::engine::tokenizer::{Origin, Overflow};
@@ -19,6 +19,7 @@ impl Loaded {
     pub(in crate::engine) async fn take_images(
         &self,
         request: &mut GenerateRequest,
+        downloads: &mut Downloads,
     ) -> Result<Vec<Shown>, Error> {
         let images = match &mut request.prompt {
             Prompt::Text(text) => Image::extract(text, self.takes_images()),
@@ -38,7 +39,7 @@ impl Loaded {
             return Err(Invalid::from(ImageError::Unsupported(what)).into());
         }
         let scope = (!bypasses_cache).then_some(request.cache_scope);
-        self.read_images(images, scope, self.fit.max_input_tokens).await
+        self.read_images(images, scope, self.fit.max_input_tokens, downloads).await
     }
 
     /// Stops as soon as they have more tokens than the `limit`.
@@ -47,6 +48,7 @@ impl Loaded {
         images: Vec<Image>,
         scope: Option<CacheScope>,
         limit: usize,
+        downloads: &mut Downloads,
     ) -> Result<Vec<Shown>, Error> {
         let reader = match (&self.images, images.len()) {
             (_, 0) => return Ok(Vec::new()),
@@ -57,7 +59,7 @@ impl Loaded {
         let reader = reader.map_err(Invalid::from)?;
         let (mut all, mut bytes_left, mut tokens) = (Vec::new(), reader.max_bytes, 0);
         for image in (1..).zip(images) {
-            let shown = reader.read(image, scope, &mut bytes_left).await?;
+            let shown = reader.read(image, scope, &mut bytes_left, downloads).await?;
             tokens += shown.picture.tokens().len();
             if tokens > limit {
                 return Err(Invalid::PromptLength {

@@ -6,7 +6,8 @@ mod request;
 
 use super::body::Body;
 use super::failure::Failure;
-use super::{State, transcript};
+use super::{State, state, transcript};
+use crate::engine::Start;
 use axum::Json;
 use axum::extract::Request;
 use axum::response::Response;
@@ -18,7 +19,11 @@ pub async fn messages(app: State, call: Request) -> Result<Response, Error> {
 }
 
 pub async fn count_tokens(app: State, call: Request) -> Result<Json<Value>, Error> {
-    let chat = request::conversation(&Body::read(call).await?.json)?;
-    let prompt = app.engine.tokenize_chat(chat).await.map_err(Failure::from)?;
-    Ok(Json(json!({"input_tokens": prompt.tokens.len()})))
+    let Body { json, cache_scope } = Body::read(call).await?;
+    let chat = request::conversation(&json)?;
+    let count = match state::options(&json)?.start {
+        Some(Start::Continue(name)) => app.engine.count_continued(cache_scope, name, chat).await,
+        _ => app.engine.tokenize_chat(chat).await.map(|prompt| prompt.tokens.len()),
+    };
+    Ok(Json(json!({"input_tokens": count.map_err(Failure::from)?})))
 }

@@ -14,7 +14,11 @@ use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 use tokio::task;
+
+/// It would put tokens before the prompt, whose text is not kept.
+const STATE: (&str, &[&str]) = ("continue_state", &[]);
 
 /// A token's bytes.
 #[derive(Serialize)]
@@ -62,7 +66,7 @@ pub fn conversation(app: &App, mut json: Value) -> Result<Chat, Failure> {
         return Err(Failure::unsupported("chat_template"));
     }
     let template = chat_template.map(|source| Template { source, sandbox });
-    body::refuse(&json, &[("documents", &[]), ("add_special_tokens", &[])])?;
+    body::refuse(&json, &[("documents", &[]), ("add_special_tokens", &[]), STATE])?;
     if let Some(fields) = json.as_object_mut() {
         fields.remove("add_generation_prompt");
         fields.remove("continue_final_message");
@@ -72,5 +76,12 @@ pub fn conversation(app: &App, mut json: Value) -> Result<Chat, Failure> {
 
 /// A reply can be many times the size of its call, and must not hold up the open streams.
 pub async fn write(reply: impl FnOnce() -> Response + Send + 'static) -> Result<Response, Error> {
-    Ok(task::spawn_blocking(reply).await.or(Err(Failure::Incomplete))?)
+    // Its memory is counted only once it is written.
+    static WRITERS: Semaphore = Semaphore::const_new(2);
+    let writer = WRITERS.acquire().await;
+    let task = task::spawn_blocking(move || {
+        let _writer = writer;
+        reply()
+    });
+    Ok(task.await.or(Err(Failure::Incomplete))?)
 }

@@ -53,7 +53,7 @@ enum Input {
 
 pub async fn respond(app: State, call: Request) -> Result<Json<Value>, Error> {
     let request = Body::read(call).await.and_then(|body| read(&app, body)).map_err(refused)?;
-    let replies = Replies::start(&app.engine, vec![request]).await.map_err(reword)?;
+    let replies = Replies::start(&app.engine, [request].into_iter()).await.map_err(reword)?;
     let (_, replies) = replies.finish().await?;
     let top = replies.into_iter().flat_map(|reply| reply.tokens).flat_map(|token| token.top);
     let tokens = top.map(|token| {
@@ -71,6 +71,7 @@ fn read(app: &App, Body { mut json, cache_scope }: Body) -> Result<GenerateReque
     body::refuse(&json, UNSUPPORTED)?;
     body::refuse(&json, body::FOREIGN)?;
     let state = state::options(&json)?;
+    json.get_mut("continue_state").map(Value::take);
     let prompt = match (prompt, json.get("messages").is_some()) {
         (Some(Input::Text(text)), false) => Prompt::Text(text),
         (Some(Input::Tokens(tokens)), false) => Prompt::Tokens(tokens),

@@ -1,6 +1,6 @@
 //! Text to tokens and back.
 
-use super::{Piece, conversation, write};
+use super::{Piece, STATE, conversation, write};
 use crate::TokenId;
 use crate::engine::Specials;
 use crate::router::State;
@@ -46,6 +46,7 @@ enum Token<'a> {
 /// Answers in the dialect whose name for the text the call has.
 pub async fn tokenize(app: State, call: Request) -> Result<Response, Error> {
     let body = Body::read(call).await?;
+    body::refuse(&body.json, &[STATE])?;
     let has = |name: &&str| body.json.get(name).is_some();
     let texts = ["content", "prompt", "messages"].into_iter().filter(has).count();
     if has(&"inputs") || texts == 0 {

@@ -77,9 +77,9 @@ async fn respond<E: Endpoint>(app: State, call: Request) -> Result<Response, Err
         let (prompts, logprobs) = E::read(&json)?;
         let (options, loaded) = (Options::read(&json)?, app.engine.loaded());
         options.check_count(prompts.len(), app.admissible(app.options.max_client_batch_size))?;
-        let requests = options.requests(loaded, prompts, logprobs, cache_scope)?;
-        let writer = Writer::<E>::new(app.engine.clone(), &options, &requests, is_openais)?;
-        Ok((options.stream, writer, requests))
+        let common = options.common(loaded, logprobs, cache_scope)?;
+        let writer = Writer::<E>::new(app.engine.clone(), &options, &common, &prompts, is_openais)?;
+        Ok((options.stream, writer, options.requests(common, prompts)))
     };
     let (streams, mut writer, requests) = read.await.map_err(refused)?;
     let mut replies = Replies::start(&app.engine, requests).await?;

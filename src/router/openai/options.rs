@@ -94,14 +94,13 @@ impl Options {
         }
     }
 
-    /// `n` for the first prompt, then `n` for the next.
-    pub fn requests(
+    /// All of a request but its prompt and its seed.
+    pub fn common(
         &self,
         loaded: &Loaded,
-        prompts: Vec<Prompt>,
         logprobs: Logprobs,
         cache_scope: CacheScope,
-    ) -> Result<Vec<GenerateRequest>, Failure> {
+    ) -> Result<GenerateRequest, Failure> {
         let sampling = self.samplers.sampling(0, loaded.vocab())?;
         let strings = match &self.stop {
             None => Vec::new(),
@@ -112,23 +111,35 @@ impl Options {
         for format in self.grammar.iter().chain(&self.response_format) {
             format.clone().apply(&mut grammar)?;
         }
-        let request = |(prompt, choice): (&Prompt, usize)| GenerateRequest {
+        Ok(GenerateRequest {
             shortens_reply: false,
             score_prompt: self.echo,
             adapter: self.model.clone().filter(|name| loaded.adapters.contains(name)),
-            prompt: prompt.clone(),
+            prompt: Prompt::chat([]),
             truncate: None,
             // An echo may come alone, but the engine always makes a token.
             max_new_tokens: self.max_tokens().map(|most| most.max(self.echo.into())),
-            sampling: sampling.clone().with_seed(self.seed(choice)),
+            sampling,
             logprobs,
-            stops: Stops { strings: strings.clone(), keep: false },
-            grammar: grammar.clone(),
+            stops: Stops { strings, keep: false },
+            grammar,
             cache_scope,
             state: self.state.clone(),
-        };
-        let choices = prompts.iter().flat_map(|prompt| (0..self.n()).map(move |k| (prompt, k)));
-        Ok(choices.map(request).collect())
+        })
+    }
+
+    /// `n` for the first prompt, then `n` for the next. Each is copied only when it is asked for.
+    pub fn requests(
+        self,
+        common: GenerateRequest,
+        prompts: Vec<Prompt>,
+    ) -> impl ExactSizeIterator<Item = GenerateRequest> {
+        let n = self.n();
+        (0..prompts.len() * n).map(move |index| {
+            let common = common.clone();
+            let sampling = common.sampling.with_seed(self.seed(index % n));
+            GenerateRequest { prompt: prompts[index / n].clone(), sampling, ..common }
+        })
     }
 
     /// For a route that has one reply, and sets the prompt itself.
@@ -140,8 +151,8 @@ impl Options {
         if self.n() > 1 || self.best_of > 1 || self.echo {
             return Err(Failure::invalid("`n`, `best_of` and `echo` are not supported here"));
         }
-        let prompts = vec![Prompt::chat([])];
-        Ok(self.requests(loaded, prompts, Logprobs::None, cache_scope)?.remove(0))
+        let common = self.common(loaded, Logprobs::None, cache_scope)?;
+        Ok(GenerateRequest { sampling: common.sampling.with_seed(self.seed(0)), ..common })
     }
 
     /// To the users of other servers, -1 means none.

@@ -6,7 +6,7 @@ use super::error::Error;
 use super::options::Options;
 use crate::backend::{FinishReason, Summary, Token};
 use crate::decode::{self, Logprobs};
-use crate::engine::{Engine, GenerateRequest, Part, ReplyParser};
+use crate::engine::{Engine, GenerateRequest, Part, Prompt, ReplyParser};
 use crate::router::failure::Failure;
 use crate::router::replies::Reply;
 use crate::router::sse::{Encoder, Frames};
@@ -118,13 +118,18 @@ impl<E: Endpoint> Writer<E> {
     pub fn new(
         engine: Engine,
         options: &Options,
-        requests: &[GenerateRequest],
+        common: &GenerateRequest,
+        prompts: &[Prompt],
         is_openais_client: bool,
     ) -> Result<Writer<E>, Failure> {
         let model = options.model.as_ref().filter(|&name| name != "tgi");
-        let echoed = requests.iter().filter(|request| request.score_prompt);
-        let echoes =
-            echoed.map(|request| Echo::new(&request.prompt, options.max_tokens() == Some(0)));
+        let (n, mut echoes) = (options.n(), Vec::new());
+        for prompt in prompts.iter().filter(|_| common.score_prompt) {
+            echoes.extend(std::iter::repeat_n(
+                Echo::new(prompt, options.max_tokens() == Some(0))?,
+                n,
+            ));
+        }
         Ok(Writer {
             parsers: Vec::new(),
             id: format!("{}-{:032x}", E::ID_PREFIX, rand::random::<u128>()),
@@ -132,12 +137,12 @@ impl<E: Endpoint> Writer<E> {
             model: model.unwrap_or(&engine.loaded().name).clone(),
             streams: options.stream,
             include_usage: options.stream_options.include_usage == Some(true),
-            has_logprobs: requests[0].logprobs != Logprobs::None,
-            n: options.n(),
-            echoes: echoes.collect::<Result<_, _>>()?,
-            summaries: vec![None; requests.len()],
+            has_logprobs: common.logprobs != Logprobs::None,
+            n,
+            echoes,
+            summaries: vec![None; prompts.len() * n],
             is_tgi_client: options.model.as_deref() == Some("tgi") && !is_openais_client,
-            sent: vec![None; requests.len()],
+            sent: vec![None; prompts.len() * n],
             endpoint: PhantomData,
             engine,
         })

@@ -10,7 +10,7 @@ pub use error::Error;
 
 use super::State;
 use super::body::Body;
-use super::failure::Failure;
+use super::failure::{Cause, Failure};
 use super::replies::{Replies, refused};
 use super::sse::{self, Frames};
 use axum::Json;
@@ -55,7 +55,8 @@ async fn respond(app: State, call: Request, route: Route) -> Result<Response, Er
             }
         }
         // TGI's clients expect this refusal as the only event of a stream, with status 200.
-        Err(failure) if streams => {
+        // They know an overload either way, and a proxy retries it only by its status.
+        Err(failure) if streams && failure.cause() != Cause::Overloaded => {
             let mut frames = Frames::default();
             frames.json(&Error::from(failure).json());
             frames.into_response()
@@ -68,7 +69,7 @@ async fn start(app: &State, call: Call, route: Route) -> Result<(Writer, Replies
     let max_best_of = app.admissible(app.options.max_best_of);
     let (requests, shown) =
         call.requests(route, max_best_of, app.engine.vocab()).map_err(refused)?;
-    let replies = Replies::start(&app.engine, requests).await?;
+    let replies = Replies::start(&app.engine, requests.into_iter()).await?;
     Ok((Writer { engine: app.engine.clone(), shown }, replies))
 }
 

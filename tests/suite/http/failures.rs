@@ -60,7 +60,7 @@ fn each_dialect_reports_a_failed_generation_and_a_dead_worker() {
             front.open(engine, Metrics::default());
             let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
             let address = listener.local_addr().unwrap();
-            tokio::spawn(router::serve(listener, front.routes(), pending()));
+            tokio::spawn(router::serve(listener, front.routes(), Default::default(), pending()));
             address
         });
         let post = |path: &str, body: Value| {

@@ -265,3 +265,13 @@ fn only_allowed_hosts_are_fetched_from() {
     }
     assert!(allowed.stop() > 0 && other.stop() == 0);
 }
+
+#[test]
+fn the_choices_of_a_call_fetch_a_link_once() {
+    let site = Site::start();
+    let (server, url) = (start(&["--allowed-image-hosts", &site.host]), site.url("cat.png"));
+    server.post(CHAT, &with(asking([part(&url)]), json!({"n": 4}))).ok();
+    let options = json!({"best_of": 2, "do_sample": true});
+    server.post("/generate", &generate(&format!("![]({url})"), options)).ok();
+    assert_eq!(site.stop(), 2);
+}

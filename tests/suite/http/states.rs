@@ -240,3 +240,17 @@ fn a_context_shifts_only_on_request() {
         details(&server, "Forty forty tokens for a tiny.", json!({}))["tokens"]
     );
 }
+
+#[test]
+fn a_count_of_tokens_includes_the_state_that_is_continued() {
+    let states = tempdir().unwrap();
+    let server = serve(states.path(), &[]);
+    server.post(CHAT, &chat(PROMPT, json!({"save_state": "a"}))).ok();
+    let call = chat("And then?", json!({"continue_state": "a"}));
+    let counted = server.post("/v1/messages/count_tokens", &call).ok();
+    assert_eq!(counted["input_tokens"], server.post(CHAT, &call).ok()["usage"]["prompt_tokens"]);
+    server.post("/next_token", &with(call.clone(), json!({"temperature": 1}))).ok();
+    for path in ["/tokenize", "/chat_tokenize", "/apply-template"] {
+        server.post(path, &call).assert_refused(422, "`continue_state` is not supported");
+    }
+}

@@ -5,11 +5,12 @@ use crate::decode::Choice;
 use crate::engine::Prompt;
 use crate::llama::Vocab;
 use crate::router::failure::Failure;
+use std::sync::Arc;
 
 #[derive(Clone)]
 pub struct Echo {
     /// The prompt as the caller wrote it, unless it came as token ids.
-    text: Option<String>,
+    text: Option<Arc<str>>,
     /// No reply is wanted. The engine makes one token all the same.
     alone: bool,
 }
@@ -17,7 +18,7 @@ pub struct Echo {
 impl Echo {
     pub fn new(prompt: &Prompt, alone: bool) -> Result<Echo, Failure> {
         match prompt {
-            Prompt::Text(text) => Ok(Echo { text: Some(text.clone()), alone }),
+            Prompt::Text(text) => Ok(Echo { text: Some(text.as_str().into()), alone }),
             Prompt::Tokens(_) => Ok(Echo { text: None, alone }),
             _ => Err(Failure::unsupported("echo")),
         }
@@ -26,7 +27,7 @@ impl Echo {
     /// The prompt's tokens, whose texts add up to the prompt's.
     pub fn tokens(&self, vocab: &Vocab, scores: Vec<Choice>) -> Vec<Token> {
         let bytes: Vec<u8> = scores.iter().flat_map(|s| vocab.bytes(s.token)).copied().collect();
-        let text = self.text.as_ref().map_or_else(|| String::from_utf8_lossy(&bytes), Into::into);
+        let text = self.text.as_deref().map_or_else(|| String::from_utf8_lossy(&bytes), Into::into);
         // Ends count back from the last, since a tokenizer may put BOS and a space before the text.
         let (mut start, mut bytes_left) = (0, bytes.len());
         let token = |Choice { token: id, logprob, top }| {
