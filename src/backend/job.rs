@@ -91,6 +91,7 @@ impl Submission {
             ],
             tiles: tiles.unwrap_or_default(),
             guesses: Guesses::default(),
+            suspect_until: 0,
             max_new_tokens: request.max_new_tokens,
             generated_tokens: 0,
             prompt_tokens: length,
@@ -129,6 +130,8 @@ pub struct Job {
     /// Of the prompt's images, each with its first position. A preempted job needs them again.
     pub tiles: Vec<(usize, Arc<Tile>)>,
     pub guesses: Guesses,
+    /// A step has failed in which it came to this position. Until there, it is computed alone.
+    pub suspect_until: usize,
     max_new_tokens: usize,
     generated_tokens: usize,
     prompt_tokens: usize,
@@ -211,7 +214,7 @@ impl Job {
                 // A closed stream is noticed before the next step.
                 (token, None) => drop(self.events.send(Ok(Event::Token(token)))),
             }
-            next = self.sampler.forced();
+            next = if self.sampler.is_ready() { self.sampler.forced() } else { Ok(None) };
         }
     }
 

@@ -10,10 +10,13 @@ use crate::llama::{Context, ContextOptions, Model, Placed, Row};
 use crate::model::fit::Fit;
 use crate::schedule::{Capacity, Chunk, Memory, Plan, Scheduler, Slot};
 use std::sync::Arc;
-use std::time::Instant;
+use std::thread;
+use std::time::{Duration, Instant};
 
 /// Slots that only the cache uses. llama.cpp keeps a row of logits for each slot.
 const CACHE_SLOTS: usize = 32;
+/// Between looks at a slow grammar, when there is nothing else to compute.
+const NAP: Duration = Duration::from_micros(500);
 
 impl Memory for Context {
     fn share(&mut self, from: Slot, to: Slot, length: usize) {
@@ -97,19 +100,30 @@ impl Generator for Worker {
     fn step(&mut self) {
         let began = Instant::now();
         self.scheduler.retain(&mut self.context, Job::is_wanted);
+        self.scheduler.pause(|job| job.sampler.is_ready());
         if let Some(drafter) = &mut self.drafter {
             drafter.propose(&mut self.scheduler);
         }
         let Plan { chunks, adapter, admitted } = self.scheduler.plan(&mut self.context);
         self.report_load();
-        if !chunks.is_empty() {
-            self.context.use_adapter(adapter);
-            let has_prompt = chunks.iter().any(|c| !self.scheduler.sequence(c.slot).is_streaming());
-            let mut step = Step::planned(began, has_prompt);
-            step.admitted(admitted, self.scheduler.running() - admitted);
-            self.compute(&chunks, &mut step);
-            step.end();
+        if chunks.is_empty() {
+            if !self.is_idle() {
+                self.rest();
+                thread::sleep(NAP);
+            }
+            return;
         }
+        self.context.use_adapter(adapter);
+        let has_prompt = chunks.iter().any(|c| !self.scheduler.sequence(c.slot).is_streaming());
+        let mut step = Step::planned(began, has_prompt);
+        step.admitted(admitted, self.scheduler.running() - admitted);
+        let (suspects, others): (Vec<_>, Vec<_>) = chunks.into_iter().partition(|chunk| {
+            chunk.positions.start < self.scheduler.sequence(chunk.slot).job.suspect_until
+        });
+        for group in suspects.chunks(1).chain([&others[..]]).filter(|group| !group.is_empty()) {
+            self.compute(group, &mut step);
+        }
+        step.end();
     }
 }
 
@@ -126,19 +140,23 @@ impl Worker {
             }
             return;
         };
-        // Each alone, so that only the sequence at fault fails, if it can go back to its start.
-        let can_retry = chunks.len() > 1 && !self.model.has_running_state();
-        let (retried, failed): (Vec<_>, Vec<_>) = chunks.iter().cloned().partition(|chunk| {
-            let began =
-                |tile: &Placed| tile.sequence == chunk.slot && tile.start < chunk.positions.start;
-            can_retry && !tiles.iter().any(began)
-        });
-        for chunk in failed {
-            let sequence = self.scheduler.abandon(chunk.slot, &mut self.context);
+        if let [alone] = chunks {
+            let sequence = self.scheduler.abandon(alone.slot, &mut self.context);
             self.report_load();
-            Job::end(sequence, Err(error.clone().into()));
+            return Job::end(sequence, Err(error.into()));
         }
-        retried.iter().for_each(|chunk| self.context.truncate(chunk.slot, chunk.positions.start));
+        // Each is tried alone, so that only the sequence at fault fails.
+        let mut retried = Vec::new();
+        for chunk @ &Chunk { slot, ref positions, .. } in chunks {
+            let began = |tile: &Placed| tile.sequence == slot && tile.start < positions.start;
+            if self.context.can_take_back() && !tiles.iter().any(began) {
+                self.context.truncate(slot, positions.start);
+                retried.push(chunk.clone());
+            } else {
+                self.scheduler.sequence(slot).job.suspect_until = positions.end;
+                self.scheduler.restart(slot, &mut self.context);
+            }
+        }
         retried.chunks(1).for_each(|alone| self.compute(alone, step));
     }
 
@@ -186,6 +204,7 @@ impl Worker {
         while ending.is_none()
             && sequence.tokens.len() <= chunk.positions.end
             && sequence.draft.starts_with(&sequence.tokens[known..])
+            && (sequence.tokens.len() == known || sequence.job.sampler.is_ready())
         {
             let logits = self.context.logits(row(sequence.tokens.len() - 1));
             ending = sequence.job.advance(logits, &mut sequence.tokens, self.model.vocab());

@@ -9,6 +9,7 @@ use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 /// The language that a reply must be in.
 #[derive(Clone, Debug, PartialEq)]
@@ -48,6 +49,7 @@ impl GrammarSource {
             GrammarSource::Regex(regex) => TopLevelGrammar::from_regex(&regex),
             GrammarSource::JsonSchema(mut schema)
             | GrammarSource::LenientJsonSchema(mut schema) => {
+                keep_numbers_negatable(&mut schema, false)?;
                 // One spelling of white space: a reply cannot run on in it, and all the text
                 // between two values is forced.
                 if let Some(schema) = schema.as_object_mut() {
@@ -72,6 +74,31 @@ impl GrammarSource {
                 whole
             }
         })
+    }
+}
+
+/// llguidance makes an `i64` of a bound and negates it. For the least one, it recurses until its stack
+/// overflows. That is the `minimum` of every generated schema for a 64-bit integer, and is raised.
+fn keep_numbers_negatable(value: &mut Value, is_required: bool) -> Result<(), GrammarError> {
+    let least = (i64::MIN as f64).next_up();
+    let is_too_low = |value: &Value| value.as_f64().is_some_and(|number| number < least);
+    match value {
+        Value::Array(items) => {
+            items.iter_mut().try_for_each(|item| keep_numbers_negatable(item, is_required))
+        }
+        Value::Object(fields) => fields.iter_mut().try_for_each(|(key, value)| {
+            if !is_required && is_too_low(value) && key.to_lowercase().ends_with("minimum") {
+                *value = least.into();
+            }
+            let requires = ["const", "enum", "maximum", "exclusiveMaximum"].contains(&key.as_str());
+            // `maximum` may also be the name of a property, whose schema requires nothing.
+            let is_schema = value.get("type").is_some() && key != "const";
+            keep_numbers_negatable(value, is_required || requires && !is_schema)
+        }),
+        _ if is_required && is_too_low(value) => {
+            Err(GrammarError(format!("it calls for a number under {least}")))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -126,10 +153,13 @@ impl GrammarCompiler {
         // The first mask finds the faults that compiling does not, and is the slowest.
         matcher.compute_mask_or_eos().map_err(GrammarError::new)?;
         // The text that it forces first can be endless. That must fail here, not on the worker.
-        let mut rehearsal = matcher.clone();
+        let (mut rehearsal, began) = (matcher.clone(), Instant::now());
         rehearsal.consume_ff_tokens();
         rehearsal.compute_mask_or_eos().map_err(GrammarError::new)?;
-        Ok(Grammar { matcher, forced: VecDeque::new() })
+        let mut grammar =
+            Grammar { matcher, forced: VecDeque::new(), mask: None, rehearsal: began.elapsed() };
+        grammar.prepare().map_err(GrammarError::new)?;
+        Ok(grammar)
     }
 }
 
@@ -139,11 +169,18 @@ pub struct Grammar {
     matcher: Matcher,
     /// Tokens that must come next.
     forced: VecDeque<TokenId>,
+    /// Those that may come next, if that has been [prepared](Self::prepare) and none is forced.
+    mask: Option<SimpleVob>,
+    /// How long its opening took, which tells a slow one before it has held anyone up.
+    pub(super) rehearsal: Duration,
 }
 
 impl Grammar {
     /// The next token, if only one is allowed.
     pub(super) fn forced(&mut self) -> Option<TokenId> {
+        if self.mask.is_some() {
+            return None;
+        }
         if self.forced.is_empty() && !self.matcher.is_stopped() {
             self.forced = self.matcher.compute_ff_tokens().into();
         }
@@ -157,9 +194,17 @@ impl Grammar {
     pub(super) fn allowed(&mut self) -> Result<SimpleVob, ChoiceError> {
         match self.forced() {
             Some(token) => self.matcher.tok_env().map(|t| t.tok_trie().singleton_token_set(token)),
-            None => self.matcher.compute_mask(),
+            None => self.mask.clone().map_or_else(|| self.matcher.compute_mask(), Ok),
         }
         .map_err(|error| ChoiceError::Grammar(reword(error)))
+    }
+
+    /// Does now the work of choosing the next token.
+    pub(super) fn prepare(&mut self) -> Result<(), ChoiceError> {
+        if self.forced().is_none() {
+            self.mask = Some(self.allowed()?);
+        }
+        Ok(())
     }
 
     /// Unlike the mask, it allows any way of cutting forced text into tokens.
@@ -173,6 +218,7 @@ impl Grammar {
     }
 
     pub(super) fn accept(&mut self, token: TokenId) -> Result<(), ChoiceError> {
+        self.mask = None;
         if self.forced.pop_front() != Some(token) {
             self.forced.clear();
         }

@@ -4,6 +4,7 @@ mod distribution;
 mod draw;
 mod gbnf;
 mod grammar;
+mod pace;
 mod penalties;
 mod sampler;
 #[cfg(test)]

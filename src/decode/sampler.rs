@@ -1,6 +1,7 @@
 //! One sequence's sampler chain: penalties, bias, grammar, temperature, filters and the draw.
 
 use super::distribution::Distribution;
+use super::pace::Paced;
 use super::penalties::History;
 use super::{ChoiceError, Draw, Grammar, Mirostat, Penalties};
 use crate::TokenId;
@@ -63,7 +64,7 @@ pub struct Sampler {
     isa: Isa,
     sampling: Sampling,
     logprobs: Logprobs,
-    grammar: Option<Grammar>,
+    grammar: Option<Paced>,
     /// Kept only if a penalty is on.
     history: Option<History>,
     /// Mirostat's μ. Only tokens of the reply move it, so no guess or preemption can.
@@ -88,7 +89,7 @@ impl Sampler {
             spent: Duration::ZERO,
             sampling,
             logprobs,
-            grammar,
+            grammar: grammar.map(Paced::new),
         }
     }
 
@@ -119,8 +120,14 @@ impl Sampler {
 
     /// Takes a token that was chosen elsewhere. If the grammar forbids it, nothing changes.
     pub fn accept(&mut self, token: TokenId) -> Result<(), ChoiceError> {
-        let is_allowed = self.grammar.as_mut().is_none_or(|grammar| grammar.allows(token));
+        let allows = |grammar: &mut Paced| grammar.with(|grammar| grammar.allows(token));
+        let is_allowed = self.grammar.as_mut().map_or(Ok(true), allows)?;
         if is_allowed { self.advance(token) } else { Err(ChoiceError::Forbidden(token)) }
+    }
+
+    /// False while another thread works on a slow grammar, which a choice would wait for.
+    pub fn is_ready(&mut self) -> bool {
+        self.grammar.as_mut().is_none_or(Paced::is_ready)
     }
 
     /// The time that its choices have taken.
@@ -167,13 +174,13 @@ impl Sampler {
             logits[token as usize] += bias;
         }
         if let Some(grammar) = &mut self.grammar {
-            logits::mask(self.isa, logits, grammar.allowed()?.as_slice());
+            logits::mask(self.isa, logits, grammar.with(Grammar::allowed)??.as_slice());
         }
         Ok(())
     }
 
     fn forced_token(&mut self) -> Option<TokenId> {
-        self.grammar.as_mut()?.forced()
+        self.grammar.as_mut()?.with(Grammar::forced).ok()?
     }
 
     fn timed<T>(&mut self, work: impl FnOnce(&mut Sampler) -> T) -> T {

@@ -51,6 +51,7 @@ pub struct Sequence<J> {
     pub brought: usize,
     /// Whether it takes nothing from the cache and leaves nothing there. It needs a scope of its own.
     pub bypasses_cache: bool,
+    is_paused: bool,
     prompt_length: usize,
     scope: Scope,
     cached: Option<usize>,
@@ -67,6 +68,7 @@ impl<J> Sequence<J> {
             first_output: prompt_length - 1,
             brought: 0,
             bypasses_cache: false,
+            is_paused: false,
             prompt_length,
             scope,
             cached: None,
@@ -101,7 +103,7 @@ pub struct Chunk {
 
 /// One step.
 pub struct Plan {
-    /// Empty only if there are no sequences.
+    /// Empty only if there are no sequences, or some are paused.
     pub chunks: Vec<Chunk>,
     pub adapter: Option<usize>,
     /// How many sequences start to run with it.
@@ -171,6 +173,7 @@ impl<J> Scheduler<J> {
         self.running
             .iter_mut()
             .map(|running| (running.slot, &mut running.sequence))
+            .filter(|(_, s)| !s.is_paused)
             .filter(|(slot, s)| self.pool.tokens(*slot).len() + 1 == s.tokens.len())
     }
 
@@ -184,6 +187,14 @@ impl<J> Scheduler<J> {
         self.waiting.retain(|sequence| wanted(&sequence.job));
         for gone in self.running.extract_if(.., |running| !wanted(&running.sequence.job)) {
             gone.stop(&mut self.pool, memory);
+        }
+    }
+
+    /// Leaves out of the next step the sequences whose job is not `ready` for logits.
+    pub fn pause(&mut self, mut ready: impl FnMut(&mut J) -> bool) {
+        let running = self.running.iter_mut().map(|running| &mut running.sequence);
+        for sequence in running.chain(&mut self.waiting) {
+            sequence.is_paused = !ready(&mut sequence.job);
         }
     }
 
@@ -268,6 +279,12 @@ impl<J> Scheduler<J> {
     pub fn abandon(&mut self, slot: Slot, memory: &mut impl Memory) -> Sequence<J> {
         self.pool.clear(slot, memory);
         self.running.remove(self.index(slot)).sequence
+    }
+
+    /// Drops the cells of a sequence, which is then the first in the queue to be computed again.
+    pub fn restart(&mut self, slot: Slot, memory: &mut impl Memory) {
+        let sequence = self.abandon(slot, memory);
+        self.waiting.push_front(Sequence { draft: Vec::new(), ..sequence });
     }
 
     fn index(&self, slot: Slot) -> usize {
@@ -380,7 +397,7 @@ impl<J> Scheduler<J> {
     /// What a sequence could compute in this step.
     fn next_stretch(&self, Running { slot, sequence, .. }: &Running<J>) -> usize {
         let (computed, cached_part) = (self.pool.tokens(*slot).len(), sequence.reusable().len());
-        if sequence.adapter != self.turn.0 {
+        if sequence.adapter != self.turn.0 || sequence.is_paused {
             0
         } else if !self.capacity.rewinds && !sequence.is_streaming() && computed < cached_part {
             // A running state pauses where it is to be cached.

@@ -14,6 +14,7 @@ use tokenloom::engine::{
 };
 use tokenloom::llama::{Kernels, Model, Projector, ProjectorOptions, Settings, Tiles};
 use tokenloom::model::Source;
+use tokenloom::model::fit::Fit;
 use tokio::task::JoinSet;
 use tokio_stream::StreamExt;
 
@@ -278,4 +279,46 @@ fn a_projector_that_cannot_be_used_is_refused_at_the_start() {
     let mut options = Options::default();
     options.settings.physical_batch = 32.try_into().ok();
     assert!(refusal(&Sight::Gemma.projector(), options).contains("32 tokens are too few"));
+}
+
+#[tokio::test]
+async fn a_failed_step_spares_requests_that_cannot_take_it_back() {
+    let running_state = |kind| (Tiny::new(kind).path(), Prompt::Text("Go on".into()), 600);
+    for (gguf, prompt, length) in [
+        // Its 1,600 rows take several steps.
+        (Sight::Qwen.model(), showing("A @", &[(0, 320, 320)]), 4),
+        running_state(Kind::Recurrent),
+        running_state(Kind::Hybrid),
+    ] {
+        let settings = Settings { physical_batch: 32.try_into().ok(), ..Settings::default() };
+        let model = Model::load_with(&gguf, Kernels::Auto, settings).unwrap();
+        let [qwen, gemma] = [Sight::Qwen, Sight::Gemma]
+            .map(|sight| load(&sight.model(), &sight.projector(), Options::default()).unwrap());
+        let fit = Fit { state_slots: 6, ..qwen.fit };
+        let backend = LlamaBackend::start(model.into(), None, fit, Batching::default()).await;
+        let backend = Arc::new(backend.unwrap());
+        // Gemma's images fail, since they need a longer pass.
+        let [engine, faulty] = [qwen, gemma].map(|it| Engine::with_backend(it, backend.clone()));
+
+        let sound = request(prompt, length);
+        let alone = reply(engine.clone(), sound.clone()).await.0;
+        engine.clear_cache(CacheScope::default()).await.unwrap();
+        let fail = async {
+            for _ in 0..8 {
+                let mut generation = faulty.generate(showing("@", &[(0, 8, 8)])).await.unwrap();
+                let error = generation.text().await.unwrap_err();
+                assert!(error.to_string().contains("more rows than one pass"), "{error}");
+            }
+        };
+        let mut beside = engine.generate(sound).await.unwrap();
+        // Until its image is encoded, and it has begun.
+        let is_running = async || {
+            engine.cache_status(CacheScope::default()).await.unwrap().running_sequences > 0
+        };
+        while !is_running().await && beside.events.as_ref().is_empty() {}
+        fail.await;
+        for token in &alone {
+            assert!(beside.next().await.unwrap().unwrap() == *token, "{gguf:?}");
+        }
+    }
 }

@@ -90,6 +90,26 @@ fn the_longest_chain_of_references_does_not_overflow_the_stack() {
 }
 
 #[test]
+fn the_least_integer_does_not_overflow_the_stack() {
+    let (server, least) = (Server::tiny(&[]), i64::MIN);
+    for key in ["minimum", "exclusiveMinimum"] {
+        let format = schema(json!({"type": "integer", key: least, "maximum": i64::MAX}));
+        let options = json!({"response_format": format, "logit_bias": {"45": 100}});
+        let number: i64 = text(server.post(CHAT, &chat("Hi", options))).parse().unwrap();
+        assert!(number <= 0);
+    }
+    for (key, value) in [
+        ("maximum", json!(least)),
+        ("exclusiveMaximum", json!(-1e308)),
+        ("enum", json!([1, least + 1])),
+        ("const", json!({"type": 1, "minimum": least})),
+    ] {
+        let format = schema(json!({key: value}));
+        constrained(&server, &format).assert_refused(422, "a number under");
+    }
+}
+
+#[test]
 fn only_tgis_forms_forbid_unlisted_keys() {
     let server = Server::tiny(&[]);
     let record = json!({"properties": {"n": {"const": 7}}, "required": ["n"]});
