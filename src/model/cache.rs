@@ -30,7 +30,6 @@ pub(super) fn converted(
     let (entry, _lock) = lock_first(&entries).map_err(|cause| repository.refusal(cause))?;
     let gguf = entry.join(file_name);
     if file::read_header(&gguf).is_err() {
-        remove_scratch_folders(entry).at(entry)?;
         convert(&gguf)?;
     }
     Ok(gguf)
@@ -106,15 +105,4 @@ fn edition(repository: &Repository) -> Result<String, Error> {
         }
     }
     Ok(facts)
-}
-
-/// A conversion that was killed leaves gigabytes behind.
-fn remove_scratch_folders(entry: &Path) -> io::Result<()> {
-    for item in fs::read_dir(entry)? {
-        let path = item?.path();
-        if path.is_dir() {
-            fs::remove_dir_all(path)?;
-        }
-    }
-    Ok(())
 }

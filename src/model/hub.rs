@@ -5,6 +5,7 @@ use super::repository::Repository;
 use super::{Error, cache};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel};
+use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
 use std::pin::pin;
 use std::sync::Arc;
@@ -110,7 +111,8 @@ impl Hub {
         let progress = Arc::new(Progress::new(format!("downloading {file}")));
         let request = self.client.download_file().filename(file).revision(&self.sha);
         let patience = seconds("HF_HUB_DOWNLOAD_TIMEOUT", 300);
-        let path = self.runtime.block_on(async {
+        let of_others = self.fragments();
+        let outcome = self.runtime.block_on(async {
             let mut download = pin!(request.progress(progress.clone()).send());
             loop {
                 let before = progress.done();
@@ -120,6 +122,10 @@ impl Hub {
                     Err(_) => {}
                 }
             }
+        });
+        // hf-hub never resumes a download, and what it leaves may be what fills the disk.
+        let path = outcome.inspect_err(|_| {
+            self.fragments().difference(&of_others).for_each(|path| drop(fs::remove_file(path)));
         })?;
 
         // hf-hub would keep the body of an error reply as if it were the file.
@@ -132,6 +138,13 @@ impl Hub {
         Ok(())
     }
 
+    /// The files of downloads that have not ended.
+    fn fragments(&self) -> HashSet<PathBuf> {
+        let blobs = fs::read_dir(self.root.join("blobs")).into_iter().flatten().flatten();
+        let paths = blobs.map(|blob| blob.path());
+        paths.filter(|path| path.extension() == Some("incomplete".as_ref())).collect()
+    }
+
     /// Points the branch or tag at the commit.
     pub fn remember(&self) -> io::Result<()> {
         let path = self.root.join("refs").join(&self.revision);
@@ -139,7 +152,11 @@ impl Hub {
             return Ok(());
         }
         fs::create_dir_all(path.parent().expect("inside the cache"))?;
-        fs::write(path, &self.sha)
+        // On a full disk, the commit that it names now must stay.
+        let _lock = cache::lock(&self.root.join(LOCK))?;
+        let next = self.root.join(".tokenloom.ref");
+        fs::write(&next, &self.sha)?;
+        fs::rename(next, path)
     }
 }
 
@@ -172,6 +189,7 @@ fn explain(failure: &Failure) -> String {
             let causes = iter::successors(Some(source as &dyn std::error::Error), |e| e.source());
             format!("the hub cannot be reached: {source}: {}", causes.last().expect("not empty"))
         }
+        Some(HFError::Io(error)) => format!("the cache cannot be written: {error}"),
         _ => format!("asking the hub failed: {failure}"),
     }
 }

@@ -12,6 +12,7 @@ pub mod fit;
 mod hub;
 mod progress;
 mod repository;
+pub(crate) mod scratch;
 mod source;
 mod tokenizer;
 

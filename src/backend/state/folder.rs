@@ -2,6 +2,7 @@
 
 use super::StateError;
 use crate::backend::CacheScope;
+use crate::model::scratch;
 use std::fs::{self, DirBuilder, DirEntry, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::DirBuilderExt;
@@ -66,13 +67,7 @@ impl Folder {
     /// Makes sure that states can be written, and removes what a killed process has left.
     pub fn open(dir: StateDir) -> io::Result<Folder> {
         create(&dir.path)?;
-        for entry in entries(&dir.path)? {
-            let is_partial = entry.file_name().to_string_lossy().starts_with(PARTIAL);
-            if is_partial && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok()) {
-                // Another process may be doing the same.
-                let _ = fs::remove_file(entry.path());
-            }
-        }
+        scratch::remove_abandoned(&dir.path, PARTIAL);
         let folder = Folder { dir, changing: Mutex::new(()) };
         folder.partial()?;
         Ok(folder)
@@ -110,12 +105,14 @@ impl Folder {
             }
         }
         let store = || {
-            let mut partial = self.partial()?;
+            let (mut partial, _lock) = self.partial()?;
             write(partial.as_file_mut())?;
             partial.as_file().sync_all()?;
             create(&home)?;
             partial.persist(path)?;
-            sync(&home).and(sync(&self.dir.path))
+            sync(&home);
+            sync(&self.dir.path);
+            Ok(())
         };
         store().map_err(failed)
     }
@@ -124,7 +121,7 @@ impl Folder {
         let _alone = self.changing.lock().unwrap_or_else(PoisonError::into_inner);
         let home = self.home(key.scope);
         fs::remove_file(self.path(key))?;
-        sync(&home)?;
+        sync(&home);
         if home != self.dir.path {
             // Fails unless that was the caller's last state.
             let _ = fs::remove_dir(home);
@@ -140,12 +137,8 @@ impl Folder {
         }
     }
 
-    /// The lock tells other processes that it is not abandoned.
-    fn partial(&self) -> io::Result<NamedTempFile> {
-        let partial = NamedTempFile::with_prefix_in(PARTIAL, &self.dir.path)?;
-        // Where a file system has no locks, no partial file is ever taken for abandoned.
-        let _ = partial.as_file().lock();
-        Ok(partial)
+    fn partial(&self) -> io::Result<(NamedTempFile, File)> {
+        scratch::locked(|| NamedTempFile::with_prefix_in(PARTIAL, &self.dir.path))
     }
 
     /// Of all callers' states.
@@ -181,8 +174,11 @@ fn create(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
 
-fn sync(folder: &Path) -> io::Result<()> {
-    File::open(folder)?.sync_all()
+/// The change has been made, and all can see it, so this is no failure of it.
+fn sync(folder: &Path) {
+    if let Err(error) = File::open(folder).and_then(|folder| folder.sync_all()) {
+        tracing::warn!("A power cut may undo the last change to a state: {error}");
+    }
 }
 
 #[cfg(test)]
@@ -210,6 +206,6 @@ mod tests {
         let (live, abandoned) = (open().partial().unwrap(), root.path().join(PARTIAL));
         fs::write(&abandoned, "half").unwrap();
         open();
-        assert!(live.path().exists() && !abandoned.exists());
+        assert!(live.0.path().exists() && !abandoned.exists());
     }
 }

@@ -13,15 +13,19 @@ mod weights;
 use super::error::{At, Error};
 use super::progress::Progress;
 use super::repository::Repository;
-use super::{Quantization, TokenizerMismatch, check_tokenizer, read_tokenizer};
+use super::{Quantization, TokenizerMismatch, check_tokenizer, read_tokenizer, scratch};
 use crate::llama::Model;
 use crate::llama::gguf::{self, Tensor};
 use plan::{Plan, Planner};
 use serde_json::Value;
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::{self, Path};
 use tempfile::TempDir;
 use weights::Weights;
+
+/// Begins the name of the folder in which a file is made.
+const SCRATCH: &str = "unfinished-conversion-";
 
 /// The architectures that need no Python.
 const ARCHITECTURES: &[Architecture] = &[
@@ -105,7 +109,10 @@ impl<'a> Conversion<'a> {
         let &Conversion { repository, quantization, .. } = self;
         let out = &path::absolute(out).at(out)?;
         let folder = out.parent().filter(|_| !out.is_dir()).ok_or("it is a folder").at(out)?;
-        let scratch = TempDir::with_prefix_in("unfinished-conversion-", folder).at(folder)?;
+        // A conversion that was killed leaves gigabytes behind.
+        scratch::remove_abandoned(folder, SCRATCH);
+        let scratch = scratch::locked(|| TempDir::with_prefix_in(SCRATCH, folder));
+        let (scratch, _lock) = scratch.at(folder)?;
         let (exact, quantized) = (scratch.path().join("exact"), scratch.path().join("quantized"));
 
         match &self.planner {
@@ -119,9 +126,13 @@ impl<'a> Conversion<'a> {
             }
         }
 
-        Progress::new(format!("quantizing to {quantization}"))
-            .watch(&quantized, || quantization.apply(&exact, &quantized))
-            .map_err(|cause| repository.refusal(cause))?;
+        let progress = Progress::new(format!("quantizing to {quantization}"));
+        if let Err(cause) = progress.watch(&quantized, || quantization.apply(&exact, &quantized)) {
+            // Of a full disk, llama.cpp says only "iostream error". Another write tells more.
+            let file = File::options().create(true).append(true).open(&quantized);
+            file.and_then(|mut file| file.write_all(&vec![0; 1 << 20])).at(out)?;
+            return Err(repository.refusal(cause));
+        }
         File::open(&quantized).and_then(|file| file.sync_all()).at(out)?;
         fs::rename(&quantized, out).at(out)?;
         tracing::info!("wrote {}", out.display());
