@@ -7,7 +7,7 @@ use super::tokenizer::Tokenizer;
 use super::word_piece;
 use crate::backend::Batching;
 use crate::backend::state::{StateDir, Store};
-use crate::llama::{self, Kernels, Model, Pooling, Role, Settings, Vocab};
+use crate::llama::{self, Kernels, Model, Pooling, Role, Rope, Settings, Vocab};
 use crate::model::fit::{Extras, Fit, FitError, Host, Needs, Wishes};
 use crate::model::{Located, check_tokenizer};
 use std::num::{NonZeroU64, NonZeroUsize};
@@ -129,8 +129,10 @@ impl Loaded {
         check_pooling(&model, settings.pooling)?;
         adapter_files.iter().try_for_each(|path| model.load_adapter(path))?;
         let model = Arc::new(model);
+        // The rotary embedding and the pooling that were asked for are the served model's.
+        let for_draft = Settings { rope: Rope::default(), pooling: None, ..settings };
         let draft = draft_gguf
-            .map(|path| Model::load_with(&path, kernels, settings).map(Arc::new))
+            .map(|path| Model::load_with(&path, kernels, for_draft).map(Arc::new))
             .transpose()?;
         let fit = wishes.fit(Needs::of(&model, draft.as_deref())?.with(extras), host)?;
         let open = |dir| Store::new(dir, &model, &located, &adapter_files, fit).map(Arc::new);

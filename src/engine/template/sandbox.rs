@@ -7,16 +7,19 @@ use super::Jinja;
 use rlimit::Resource;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::path::PathBuf;
-use std::process::{Command, Output, Stdio};
-use std::sync::OnceLock;
-use std::time::Instant;
+use std::process::{Child, Command, Stdio};
+use std::sync::{OnceLock, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
 
 /// The argument with which a program is asked to call [`run_sandbox`].
 pub const SANDBOX_COMMAND: &str = "render-template";
 /// Of the CPU for one rendering. No rendering starts after that long, either.
 const SECONDS: u64 = 1;
+/// By the clock, for a process that is starved or stuck, and so never spends its CPU time.
+const DEADLINE: Duration = Duration::from_secs(5);
 const MEMORY_MIB: u64 = 256;
 const OUTPUT_MIB: usize = 8;
 const MAX_ERROR_BYTES: usize = 1024;
@@ -69,10 +72,9 @@ impl Sandbox {
         let job = serde_json::to_vec(&(&self.source, context))?;
         let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut child = piped.spawn()?;
-        // It reads to the end before it writes. If it dies first, it has no output.
-        let _ = child.stdin.take().map(|mut stdin| stdin.write_all(&job));
-        let Output { status, stdout, .. } = child.wait_with_output()?;
-        match (serde_json::from_slice(&stdout), status.code()) {
+        let output = exchange(&mut child, job).inspect_err(|_| drop(child.kill()));
+        let status = child.wait()?;
+        match (serde_json::from_slice(&output?), status.code()) {
             (Ok(outcome), _) => Ok(Some(outcome)),
             (_, None) => Ok(None),
             (_, Some(code)) => Err(io::Error::other(format!(
@@ -80,6 +82,22 @@ impl Sandbox {
             ))),
         }
     }
+}
+
+/// Gives a process its input, and returns its output.
+fn exchange(child: &mut Child, job: Vec<u8>) -> io::Result<Vec<u8>> {
+    let (mut stdin, mut stdout) = child.stdin.take().zip(child.stdout.take()).expect("piped");
+    let (done, output) = mpsc::channel();
+    thread::Builder::new().spawn(move || {
+        // It reads to the end before it writes. If it dies first, it has no output.
+        let _ = stdin.write_all(&job);
+        drop(stdin);
+        let mut bytes = Vec::new();
+        done.send(stdout.read_to_end(&mut bytes).map(|_| bytes)).is_ok()
+    })?;
+    output.recv_timeout(DEADLINE).map_err(|_| {
+        io::Error::new(ErrorKind::TimedOut, format!("it did not answer within {DEADLINE:?}"))
+    })?
 }
 
 /// Limits this whole process for good, and renders from its standard input to its standard output.

@@ -5,6 +5,7 @@ use crate::support::models::{SMOLLM, locate};
 use crate::support::tiny::END;
 use std::num::NonZeroUsize;
 use std::path::Path;
+use std::process::Command;
 use tokenloom::TokenId;
 use tokenloom::backend::{Event, Token};
 use tokenloom::decode::Logprobs;
@@ -160,7 +161,16 @@ async fn a_template_renders_here_or_in_a_program_that_can() {
     for program in [None, Some(env!("CARGO_BIN_EXE_tokenloom"))] {
         assert_eq!(render(program).await.unwrap(), "Hi!");
     }
-    for (program, cause) in [("true", "did not answer `render-template`"), ("/no/such", "failed")] {
+    // A shell writes it, since a file that this process has had open could be busy for a while.
+    let folder = tempfile::tempdir().unwrap();
+    let script = "printf '#!/bin/sh\\nexec sleep 600' >stuck; chmod +x stuck";
+    Command::new("sh").args(["-c", script]).current_dir(&folder).status().unwrap();
+    let stuck = folder.path().join("stuck");
+    for (program, cause) in [
+        ("true", "did not answer `render-template`"),
+        ("/no/such", "failed"),
+        (stuck.to_str().unwrap(), "did not answer within 5s"),
+    ] {
         let error = render(Some(program)).await.unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }

@@ -3,14 +3,14 @@
 use super::checkpoint::Checkpoint;
 use super::conversion::{LINEAR_2, PLAIN, SHARPER_YARN_4, YARN_4, assert_close, long_prompt};
 use super::{assert_says, logits};
-use crate::support::models::{FLAN_T5, MINILM, hub};
+use crate::support::models::{FLAN_T5, MINILM, hub, locate};
 use crate::support::tiny::{Kind, Tiny};
 use serde_json::json;
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::Path;
 use std::sync::Arc;
 use tokenloom::blocking::Engine;
-use tokenloom::engine::Options;
+use tokenloom::engine::{Loaded, Options};
 use tokenloom::llama::{CacheType, Kernels, Model, Rope, RopeScaling, Settings, Yarn};
 use tokenloom::model::Source;
 use tokenloom::model::fit::{Host, Needs, Wishes};
@@ -153,4 +153,14 @@ fn what_llama_cpp_would_abort_on_or_ignore_is_refused() {
     ] {
         assert_says(refusal(&tiny.path(), settings), cause);
     }
+}
+
+#[test]
+fn rope_options_leave_the_draft_model_alone() {
+    // It has no rotary embedding, and would refuse them.
+    let draft_gguf = Some(Tiny::new(Kind::Recurrent).path());
+    let mut options = Options { draft_gguf, ..Options::default() };
+    options.settings.rope.base = Some(500.0);
+    let source = Source { gguf: Some(Tiny::new(Kind::Llama).path()), ..Source::default() };
+    Loaded::open(locate(source).unwrap(), options).unwrap();
 }
