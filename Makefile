@@ -20,7 +20,7 @@ define apt-install
 		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $$missing; }
 endef
 
-.PHONY: run build install test test-chart test-neon lint tools
+.PHONY: run build install test faults test-chart test-neon lint tools
 
 run: build
 	target/release/tokenloom --model-id $(MODEL_ID) --port $(PORT)
@@ -37,6 +37,12 @@ test: lint
 	cargo run --release --locked --example stream -- $(TEST_MODEL) | grep Paris
 	cargo run --release --locked --example steps -- $(TEST_MODEL) | grep 'instead:'
 	$(VENV)/bin/pytest
+
+# The long form of the fault suite, one test at a time, with its figures.
+faults: tools
+	PROPTEST_CASES=100000 cargo test --release --locked --lib -- how_tokens_cut_it damaged_bytes
+	FAULTS_LONG=1 PROPTEST_CASES=5000 cargo test --release --locked --test suite -- \
+		faults:: --nocapture --test-threads 1
 
 test-chart: $(KUBERNETES)
 	PATH="$(abspath $<)/bin:$$PATH" tests/chart.sh

@@ -5,6 +5,7 @@ mod backend;
 mod cpus;
 mod encoders;
 mod engine;
+mod faults;
 mod http;
 mod models;
 mod plugin;

@@ -22,23 +22,23 @@ mod tools;
 
 use serde_json::{Value, json};
 
-const CHAT: &str = "/v1/chat/completions";
-const COMPLETIONS: &str = "/v1/completions";
+pub const CHAT: &str = "/v1/chat/completions";
+pub const COMPLETIONS: &str = "/v1/completions";
 
 /// `base`, with the fields of `more`.
-fn with(mut base: Value, more: Value) -> Value {
+pub fn with(mut base: Value, more: Value) -> Value {
     base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     base
 }
 
 /// A short greedy chat.
-fn chat(content: &str, options: Value) -> Value {
+pub fn chat(content: &str, options: Value) -> Value {
     let messages = json!([{"role": "user", "content": content}]);
     with(json!({"messages": messages, "temperature": 0, "max_tokens": 8}), options)
 }
 
 /// A short greedy call to TGI's routes.
-fn generate(inputs: &str, parameters: Value) -> Value {
+pub fn generate(inputs: &str, parameters: Value) -> Value {
     json!({"inputs": inputs, "parameters": with(json!({"max_new_tokens": 8}), parameters)})
 }
 

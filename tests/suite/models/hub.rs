@@ -35,7 +35,7 @@ struct Served {
     downloads: Vec<String>,
 }
 
-struct MockHub {
+pub struct MockHub {
     served: Arc<Mutex<Served>>,
     endpoint: String,
     home: TempDir,
@@ -43,7 +43,7 @@ struct MockHub {
 }
 
 impl MockHub {
-    fn serving(folder: &Path) -> MockHub {
+    pub fn serving(folder: &Path) -> MockHub {
         let served =
             Served { folder: folder.to_owned(), commit: 1, fault: None, downloads: vec![] };
         let served = Arc::new(Mutex::new(served));
@@ -58,9 +58,17 @@ impl MockHub {
     fn serve(&self, model_id: &str) -> Command {
         let mut command = tokenloom(self.home.path());
         command.args(["--port", "0", "--n-threads", "1", "--model-id", model_id]);
-        command.env("HF_ENDPOINT", &self.endpoint).env("HF_TOKEN", TOKEN);
-        command.env("HF_HOME", self.home.path().join("hf"));
+        self.direct(&mut command).env("HF_HOME", self.home.path().join("hf"));
         command
+    }
+
+    /// Has a command ask this hub.
+    pub fn direct<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        command.env("HF_ENDPOINT", &self.endpoint).env("HF_TOKEN", TOKEN)
+    }
+
+    pub fn commit(&self) {
+        self.served.lock().unwrap().commit += 1;
     }
 
     fn set_fault(&self, fault: Option<Fault>) {
@@ -143,7 +151,7 @@ fn safetensors_are_converted_once_for_each_commit_and_then_need_no_hub() {
     assert!(!converts(&mut serve()));
     assert!(converts(serve().args(["--quantize", "q4_0"])));
 
-    hub.served.lock().unwrap().commit += 1;
+    hub.commit();
     assert!(!converts(serve().env("HF_HUB_OFFLINE", "1")));
     assert!(converts(&mut serve()));
     assert_eq!(hub.downloads(), [""; 0]);

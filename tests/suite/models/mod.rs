@@ -1,10 +1,10 @@
 //! Getting a model: files, folders, conversion and the hub.
 
 mod architectures;
-mod checkpoint;
+pub mod checkpoint;
 mod conversion;
 mod files;
-mod hub;
+pub mod hub;
 mod inspect;
 mod options;
 mod script;

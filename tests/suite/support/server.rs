@@ -4,6 +4,7 @@ use super::models::smollm;
 use super::tiny::{Kind, Tiny};
 use serde_json::Value;
 use std::io::{BufRead, BufReader, Read};
+use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex, Weak};
@@ -75,7 +76,26 @@ impl Server {
             }
         };
         let log = thread::spawn(move || stderr.read_to_string(&mut log).map(|_| log).unwrap());
-        let agent = Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+        Server::new(address, process, log)
+    }
+
+    /// For a command whose log goes elsewhere, and so cannot tell its port.
+    pub fn unlogged(command: &mut Command) -> Server {
+        let address = TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).unwrap();
+        command.env("PORT", address.port().to_string()).env("N_THREADS", "1");
+        let process = command.env("SHUTDOWN_DELAY", "0").spawn().unwrap();
+        let mut server = Server::new(address.to_string(), process, thread::spawn(String::new));
+        while TcpStream::connect(address).is_err() || server.get("/health").status != 200 {
+            assert_eq!(server.process.try_wait().unwrap(), None);
+            thread::sleep(Duration::from_millis(10));
+        }
+        server
+    }
+
+    fn new(address: String, process: Child, log: JoinHandle<String>) -> Server {
+        // An idle connection may be closed at any time, and the client would not try again.
+        let agent = Agent::config_builder().max_idle_connections(0);
+        let agent = agent.http_status_as_error(false).proxy(None).build().into();
         Server { address, process, log: Some(log), agent }
     }
 

@@ -2,27 +2,35 @@ use super::*;
 use crate::engine::Call;
 use crate::engine::chat::syntax::{HERMES, SYNTAXES};
 use crate::engine::chat::tests::{ARGUMENTS, EXAMPLES, layout, syntax, thinking};
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
+
+/// Each part's section, or its tool's name, and its text.
+fn parse(layout: &Layout, cut: &[&str]) -> Vec<(String, String)> {
+    let token = |text: &&str| Token {
+        id: 0,
+        text: text.to_string(),
+        special: false,
+        logprob: None,
+        top: Vec::new(),
+    };
+    let tokens = Vec::from_iter(cut.iter().map(token));
+    let parts = ReplyParser::new(layout.clone()).parse(&tokens, true);
+    Vec::from_iter(parts.into_iter().map(|Part { section, text }| match section {
+        Section::Reasoning => ("reasoning".into(), text),
+        Section::Answer => ("answer".into(), text),
+        Section::Call { name, .. } => (name, text),
+    }))
+}
 
 /// Checks every cut in two, and a token for each character.
 #[track_caller]
 fn assert_parses(layout: &Layout, reply: &str, expected: &[(&str, &str)]) {
     let halves = reply.char_indices().map(|(at, _)| vec![&reply[..at], &reply[at..]]);
     for cut in halves.chain([reply.split("").collect()]) {
-        let token = |text: &&str| Token {
-            id: 0,
-            text: text.to_string(),
-            special: false,
-            logprob: None,
-            top: Vec::new(),
-        };
-        let tokens = Vec::from_iter(cut.iter().map(token));
-        let parts = ReplyParser::new(layout.clone()).parse(&tokens, true);
-        let parts = parts.iter().map(|Part { section, text }| match section {
-            Section::Reasoning => ("reasoning", text.as_str()),
-            Section::Answer => ("answer", text.as_str()),
-            Section::Call { name, .. } => (name.as_str(), text.as_str()),
-        });
-        assert_eq!(Vec::from_iter(parts), expected, "{cut:?}");
+        let parts = parse(layout, &cut);
+        assert_eq!(Vec::from_iter(parts.iter().map(|(a, b)| (&**a, &**b))), expected, "{cut:?}");
     }
 }
 
@@ -121,4 +129,35 @@ fn the_prompt_may_open_the_reasoning_and_a_limit_may_cut_anything() {
     assert_parses(&thinking, "\n</think>\nb", &[("answer", "b")]);
     assert_parses(&thinking, "a </thi", &[("reasoning", "a </thi")]);
     assert_parses(&layout(&HERMES), &(HERMES.head("get") + "{\"s"), &[("get", "{\"s")]);
+}
+
+const SCRAPS: &str = "<think> </think> <|channel|> <|message|> <|end|> \n \\ \" { } [ ] < > , : 🦀";
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(0),
+        cases: 5000,
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_garbled_reply_does_not_depend_on_how_tokens_cut_it(
+        example in select(&EXAMPLES[..]),
+        // Stretches of the example, half of them from its start, and scraps between them.
+        stretches in prop::collection::vec(
+            (any::<Option<Index>>(), any::<Index>(), select(Vec::from_iter(SCRAPS.split(' ').chain([" ", "", ""])))),
+            1..5,
+        ),
+        is_thinking in prop::bool::weighted(0.2),
+    ) {
+        let characters = Vec::from_iter(example.chars());
+        let reply = String::from_iter(stretches.iter().map(|(start, length, scrap)| {
+            let rest = &characters[start.map_or(0, |start| start.index(characters.len()))..];
+            String::from_iter(&rest[..length.index(rest.len() + 1)]) + scrap
+        }));
+        let layout = Layout { is_thinking, ..layout(syntax(example)) };
+        let single = Vec::from_iter(reply.split(""));
+        prop_assert_eq!(parse(&layout, &[&reply]), parse(&layout, &single), "{:?}", reply);
+    }
 }
