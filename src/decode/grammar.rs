@@ -77,8 +77,8 @@ impl GrammarSource {
     }
 }
 
-/// llguidance makes an `i64` of a bound and negates it. For the least one, it recurses until its stack
-/// overflows. That is the `minimum` of every generated schema for a 64-bit integer, and is raised.
+/// llguidance makes an `i64` of a bound and negates it. For the least one it fails, or recurses until
+/// its stack overflows. Generated schemas have that as the `minimum` of a 64-bit integer; it is raised.
 fn keep_numbers_negatable(value: &mut Value, is_required: bool) -> Result<(), GrammarError> {
     let least = (i64::MIN as f64).next_up();
     let is_too_low = |value: &Value| value.as_f64().is_some_and(|number| number < least);

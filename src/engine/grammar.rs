@@ -12,6 +12,8 @@ const MAX_DEPTH: usize = 100;
 /// Compiling can take time and memory in proportion to the square of each of these two.
 const MAX_REGEX_BYTES: usize = 16 << 10;
 const MAX_PROPERTIES: usize = 5000;
+/// Compiling `multipleOf` may visit every remainder, and nothing else stops it.
+const MAX_REMAINDERS: usize = 1 << 20;
 /// JSON Schema's, and those of llguidance's `x-guidance`.
 const REGEX_KEYWORDS: [&str; 4] =
     ["pattern", "whitespace_pattern", "item_separator", "key_separator"];
@@ -60,6 +62,7 @@ struct Size {
     bytes: usize,
     regex_bytes: usize,
     properties: usize,
+    divisors: Vec<f64>,
 }
 
 impl Size {
@@ -70,7 +73,20 @@ impl Size {
         check("its size in bytes", size.bytes, MAX_BYTES)?;
         check("the size in bytes of its regular expressions", size.regex_bytes, MAX_REGEX_BYTES)?;
         check("its number of properties", size.properties, MAX_PROPERTIES)?;
+        check("the common multiple of its `multipleOf`s", size.remainders(), MAX_REMAINDERS)?;
         Ok(size)
+    }
+
+    /// If `allOf` were to join each divisor with all the others.
+    fn remainders(&self) -> usize {
+        let mut divisors = self.divisors.clone();
+        while divisors.iter().any(|divisor| divisor.fract() > 0.0) {
+            divisors.iter_mut().for_each(|divisor| *divisor *= 10.0);
+        }
+        let whole = divisors.iter().map(|&divisor| (divisor as usize).max(1));
+        let common =
+            whole.fold(1, |common, next| (common / gcd(common, next)).saturating_mul(next));
+        common.saturating_mul(divisors.len())
     }
 
     fn add_source(&mut self, source: &GrammarSource) -> Result<(), Invalid> {
@@ -100,10 +116,15 @@ impl Size {
         let texts = REGEX_KEYWORDS.iter().filter_map(|&name| value[name].as_str());
         let regexes = texts.chain(keys("patternProperties").map(String::as_str));
         self.regex_bytes += regexes.map(str::len).sum::<usize>();
+        self.divisors.extend(value["multipleOf"].as_f64());
         let required = value["required"].as_array().map_or(0, Vec::len);
         self.properties += keys("properties").count().max(required);
         fields.values().try_for_each(|field| self.add(field, depth + 1))
     }
+}
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 fn check(what: &'static str, given: usize, limit: usize) -> Result<(), Invalid> {

@@ -61,7 +61,7 @@ fn is_no_failure(answer: &Answer) -> bool {
 fn sound_calls() -> Vec<(&'static str, Value)> {
     let url = data_url(&pattern(0, 16, 8));
     let schema = json!({"type": "object", "required": ["a"], "properties": {
-        "a": {"type": "array", "items": {"type": "integer", "minimum": 1}, "maxItems": 2},
+        "a": {"type": "array", "items": {"type": "integer", "minimum": 1, "multipleOf": 2}, "maxItems": 2},
         "b": {"anyOf": [{"enum": ["x", 1]}, {"$ref": "#"}, {"type": "string", "pattern": "a+"}]}}});
     let function = json!({"name": "f", "description": "d", "parameters": schema});
     let samplers = json!({

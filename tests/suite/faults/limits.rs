@@ -141,6 +141,9 @@ fn of_grammars() {
             let properties = (0..n).map(|name| (name.to_string(), json!({"type": "null"})));
             schema(json!({"properties": Map::from_iter(properties)}))
         });
+        check("multipleOf", 1 << 20, (422, "`multipleOf`"), |n| {
+            schema(json!({"type": "integer", "multipleOf": n}))
+        });
         check("a regular expression", 16 << 10, (422, "regular expressions"), |n| {
             held(json!({"type": "regex", "value": "a|b".to_owned() + &"c".repeat(n - 3)}))
         });

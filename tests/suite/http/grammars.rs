@@ -71,6 +71,10 @@ fn a_bad_grammar_is_refused_with_its_cause() {
         (schema(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
         (schema(json!({"type": "integer", "minimum": 2, "maximum": 1})), "minimum"),
         (schema(json!({"$ref": "#/$defs/missing"})), "missing"),
+        (
+            schema(json!({"allOf": [{"multipleOf": 4096}, {"multipleOf": 0.001}]})),
+            "common multiple",
+        ),
         (schema(nested(110)), "nesting"),
         (schema(nested(300)), "nesting"),
     ] {
