@@ -27,7 +27,7 @@ pub async fn run(args: Args) -> Result<()> {
     let (front, (close, closed)) = (Front::new(args.router())?, oneshot::channel::<()>());
     let routes = telemetry::trace(front.routes());
     let closed = async { _ = closed.await };
-    let server = tokio::spawn(router::serve(listener, routes, args.connections(), closed));
+    let server = tokio::spawn(router::serve(listener, routes, args.connections()?, closed));
     tracing::info!("Answering probes on http://{address} while the model loads");
 
     let args = Arc::new(args);

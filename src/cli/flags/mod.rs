@@ -9,7 +9,7 @@ use crate::backend::Batching;
 use crate::backend::state::StateDir;
 use crate::engine::{self, Limits};
 use crate::llama::Kernels;
-use crate::model::fit::Wishes;
+use crate::model::fit::{Host, Wishes};
 use crate::model::{Quantization, Source, check_gguf, configured_template};
 use crate::router::{self, ApiKey, ConnectionLimits};
 use anyhow::{Result, anyhow, bail};
@@ -111,9 +111,9 @@ struct LimitArgs {
     #[arg(long, env, value_name = "BYTES")]
     payload_limit: Option<usize>,
     /// Memory for the bodies and replies of all clients; a large body that finds none gets 429
+    /// [default: a sixteenth of the memory, from 32 to 256 MiB]
     #[arg(long, env, value_name = "BYTES")]
-    #[arg(default_value_t = ConnectionLimits::default().max_buffer_bytes)]
-    max_buffer_bytes: usize,
+    max_buffer_bytes: Option<usize>,
     /// Open connections; any more wait until one is closed
     #[arg(long, env, value_name = "N", default_value_t = ConnectionLimits::default().max_connections)]
     max_connections: NonZeroUsize,
@@ -309,10 +309,16 @@ impl Args {
         })
     }
 
-    pub fn connections(&self) -> ConnectionLimits {
+    pub fn connections(&self) -> Result<ConnectionLimits> {
         let LimitArgs { max_connections, client_timeout, max_buffer_bytes, .. } = self.limits;
-        let client_timeout = Duration::from_secs(client_timeout);
-        ConnectionLimits { max_connections, client_timeout, max_buffer_bytes }
+        let memory = Host::detect()?.with_memory(self.load.max_memory).memory.bytes as usize;
+        // The least holds the largest body that is taken by default.
+        let share = (memory / 16).clamp(32 << 20, ConnectionLimits::default().max_buffer_bytes);
+        Ok(ConnectionLimits {
+            max_connections,
+            client_timeout: Duration::from_secs(client_timeout),
+            max_buffer_bytes: max_buffer_bytes.unwrap_or(share),
+        })
     }
 
     pub fn router(&self) -> router::Options {

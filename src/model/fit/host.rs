@@ -15,7 +15,7 @@ pub struct Host {
     pub(super) cores: usize,
     /// In CPUs' worth of time.
     pub(super) quota: Option<Limit<f64>>,
-    pub(super) memory: Memory,
+    pub memory: Memory,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -95,32 +95,35 @@ fn of_a_head() {
 
 #[test]
 fn of_the_model_as_data() {
-    watched(tiny_after(CAPS, &["--payload-limit", "32000000"]), |server| {
-        // These replies are too long to read.
-        let answer = |path, call| {
-            let reply = server.open(path, &call);
-            match reply.status().as_u16() {
-                200 => Answer { status: 200, headers: Default::default(), text: String::new() },
-                _ => reply.into(),
-            }
-        };
-        check("tokens of a text", 1 << 21, (422, "2097152"), |n| {
-            answer("/tokenize", json!({"content": "a ".repeat(n)[..n]}))
-        });
-        check("text of tokens", 16 << 20, (422, "16 MiB"), |bytes| {
-            // `<|im_start|>`, and `a`.
-            let tokens = [vec![256; bytes / 12], vec![97; bytes % 12]].concat();
-            answer("/detokenize", json!({"tokens": tokens}))
-        });
-        check("a template's output", 8 << 20, (422, "8 MiB"), |n| {
-            let template = format!("{{{{ 'a' * {n} if messages[0].content == 'Long' }}}}");
-            answer("/apply-template", chat("Long", json!({"chat_template": template})))
-        });
-        // At 404 bytes each, they come to 256 MiB.
-        let lists = |n| answer("/tokenize", json!({"content": "a", "x": vec![[0]; n]}));
-        assert_eq!(lists(660_000).status, 200);
-        lists(670_000).assert_refused(413, "--max-buffer-bytes");
-    });
+    watched(
+        tiny_after(CAPS, &["--payload-limit=32000000", "--max-buffer-bytes=268435456"]),
+        |server| {
+            // These replies are too long to read.
+            let answer = |path, call| {
+                let reply = server.open(path, &call);
+                match reply.status().as_u16() {
+                    200 => Answer { status: 200, headers: Default::default(), text: String::new() },
+                    _ => reply.into(),
+                }
+            };
+            check("tokens of a text", 1 << 21, (422, "2097152"), |n| {
+                answer("/tokenize", json!({"content": "a ".repeat(n)[..n]}))
+            });
+            check("text of tokens", 16 << 20, (422, "16 MiB"), |bytes| {
+                // `<|im_start|>`, and `a`.
+                let tokens = [vec![256; bytes / 12], vec![97; bytes % 12]].concat();
+                answer("/detokenize", json!({"tokens": tokens}))
+            });
+            check("a template's output", 8 << 20, (422, "8 MiB"), |n| {
+                let template = format!("{{{{ 'a' * {n} if messages[0].content == 'Long' }}}}");
+                answer("/apply-template", chat("Long", json!({"chat_template": template})))
+            });
+            // At 404 bytes each, they come to 256 MiB.
+            let lists = |n| answer("/tokenize", json!({"content": "a", "x": vec![[0]; n]}));
+            assert_eq!(lists(660_000).status, 200);
+            lists(670_000).assert_refused(413, "--max-buffer-bytes");
+        },
+    );
 }
 
 #[test]
