@@ -32,6 +32,8 @@ pub struct Options {
     pub images: ImageOptions,
     /// Bytes to fit into, in place of the container's limit or the machine's memory.
     pub max_memory: Option<NonZeroU64>,
+    /// What of that a server keeps for the bodies of its calls and replies.
+    pub body_bytes: u64,
     pub wishes: Wishes,
     pub batching: Batching,
     pub limits: Limits,
@@ -114,13 +116,14 @@ impl Loaded {
             state_dir,
             images,
             max_memory,
+            body_bytes,
             wishes,
             batching,
             limits,
         } = options;
         let (adapters, adapter_files): (Vec<_>, Vec<_>) = adapters.into_iter().unzip();
         let (projector, saves_states) = (images.file(&located), state_dir.is_some());
-        let extras = Extras { adapters: &adapter_files, projector, saves_states };
+        let extras = Extras { adapters: &adapter_files, projector, saves_states, body_bytes };
         let models = Vec::from_iter([&*located.gguf].into_iter().chain(draft_gguf.as_deref()));
         let host = Host::detect()?.with_memory(max_memory);
         host.admit(&models, extras, kernels, settings)?;

@@ -111,7 +111,7 @@ struct LimitArgs {
     #[arg(long, env, value_name = "BYTES")]
     payload_limit: Option<usize>,
     /// Memory for the bodies and replies of all clients; a large body that finds none gets 429
-    /// [default: a sixteenth of the memory, from 32 to 256 MiB]
+    /// [default: 1/32 of the memory, from 8 to 256 MiB]
     #[arg(long, env, value_name = "BYTES")]
     max_buffer_bytes: Option<usize>,
     /// Open connections; any more wait until one is closed
@@ -255,6 +255,7 @@ impl LoadArgs {
             state_dir: None,
             images: self.images.options(),
             max_memory: self.max_memory,
+            body_bytes: 0,
             wishes: Wishes {
                 threads: NonZeroUsize::new(speed.n_threads.into()),
                 max_total_tokens: self.max_total_tokens,
@@ -291,6 +292,8 @@ impl Args {
         let max_bytes = limits.max_state_bytes;
         Ok(engine::Options {
             state_dir: self.state_dir.clone().map(|path| StateDir { path, max_bytes }),
+            // Large bodies, the others, and what the allocator keeps of them.
+            body_bytes: (self.connections()?.max_buffer_bytes as u64).saturating_mul(3),
             wishes: Wishes { pool_tokens: batches.max_batch_total_tokens, ..load.wishes },
             batching: Batching {
                 timeout: Duration::from_millis(batches.batch_timeout.into()),
@@ -312,8 +315,7 @@ impl Args {
     pub fn connections(&self) -> Result<ConnectionLimits> {
         let LimitArgs { max_connections, client_timeout, max_buffer_bytes, .. } = self.limits;
         let memory = Host::detect()?.with_memory(self.load.max_memory).memory.bytes as usize;
-        // The least holds the largest body that is taken by default.
-        let share = (memory / 16).clamp(32 << 20, ConnectionLimits::default().max_buffer_bytes);
+        let share = (memory / 32).clamp(8 << 20, ConnectionLimits::default().max_buffer_bytes);
         Ok(ConnectionLimits {
             max_connections,
             client_timeout: Duration::from_secs(client_timeout),

@@ -8,7 +8,7 @@ use crate::model::file;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-/// The program, its threads, and the requests that it holds.
+/// The program, its threads, and the requests that run.
 const PROCESS_BYTES: u64 = 64 << 20;
 /// For each token of a vocabulary: llama.cpp's tables, a `tokenizer.json` and the grammars' trie.
 const TOKEN_BYTES: u64 = 1024;
@@ -21,6 +21,7 @@ const MOST_GROWTH: u64 = 8;
 pub struct Needs {
     pub(super) weight_bytes: u64,
     pub(super) projector_bytes: u64,
+    pub(super) body_bytes: u64,
     /// Tokens in the vocabulary.
     pub(super) vocabulary: u64,
     pub(super) cell_bytes: u64,
@@ -45,6 +46,7 @@ impl Needs {
         Ok(Needs {
             weight_bytes: both(|model| model.tensor_bytes().sum()),
             projector_bytes: 0,
+            body_bytes: 0,
             vocabulary: model.vocab().size() as u64,
             cell_bytes: both(Model::cell_bytes),
             state_bytes: if model.has_running_state() { measure_state(model)? } else { 0 },
@@ -62,6 +64,7 @@ impl Needs {
         Needs {
             weight_bytes: self.weight_bytes + extras.adapter_bytes(),
             projector_bytes: extras.projector.map_or(0, file_bytes),
+            body_bytes: extras.body_bytes,
             saves_states: extras.saves_states,
             ..self
         }
@@ -73,6 +76,7 @@ impl Needs {
         // The largest image takes up to as much again while it is encoded.
         let bill = bill.add("the projector and its buffers", 2 * self.projector_bytes);
         bill.add("the process", process_bytes(self.vocabulary))
+            .add("bodies and replies", self.body_bytes)
     }
 
     /// For a pass of `rows` beside `cells`, with so many `copies` of each row's logits.
@@ -88,6 +92,7 @@ pub struct Extras<'a> {
     pub adapters: &'a [PathBuf],
     pub projector: Option<&'a Path>,
     pub saves_states: bool,
+    pub body_bytes: u64,
 }
 
 impl Extras<'_> {

@@ -5,6 +5,7 @@ const GIB: u64 = 1 << 30;
 const NEEDS: Needs = Needs {
     weight_bytes: GIB,
     projector_bytes: 0,
+    body_bytes: 0,
     vocabulary: 1 << 16,
     cell_bytes: 1 << 17,
     state_bytes: 0,
