@@ -4,7 +4,7 @@
 //! stretch stays in the first-level cache for the other groups.
 
 use super::widen::Widen;
-use super::{PREFETCH, Sums};
+use super::{PREFETCH, Span, Sums};
 use crate::kernels::simd::{Fetch, Line, Simd, unroll};
 
 /// Lines in a stretch.
@@ -14,6 +14,15 @@ const STRETCH: usize = 128;
 /// `[block][token]`.
 #[inline(always)]
 pub fn multiply<S: Simd, F: Widen>(s: S, panel: &[Line], input: &[i32], totals: &mut [Sums]) {
+    // Asked once here, the compiler knows the answer in the loops. Asked there, it spills the sums.
+    if F::LAYOUT.span == Span::Bfloats && s.multiplies_bf16() {
+        return by_stretches::<S, F>(s, panel, input, totals);
+    }
+    by_stretches::<S, F>(s, panel, input, totals);
+}
+
+#[inline(always)]
+fn by_stretches<S: Simd, F: Widen>(s: S, panel: &[Line], input: &[i32], totals: &mut [Sums]) {
     let tokens = totals.len();
     let groups = tokens.div_ceil(if S::REGISTERS >= 32 { 12 } else { 6 });
     let (lines, words) = (F::LAYOUT.lines(), F::LAYOUT.span.float_words());
