@@ -75,6 +75,8 @@ impl Page {
         half: usize,
         next: &mut Prefetcher,
     ) {
+        // By measurement. Longer heads leave their products more time to fetch the rest.
+        let steps = if source.format.size > 2 * SHORTS { 4 } else { 5 };
         for vector in 2 * half..2 * half + 2 {
             let (cells, mut firsts) =
                 (&source.cells.as_chunks::<LANES>().0[vector], Line::default());
@@ -83,7 +85,7 @@ impl Page {
                 unroll!(i in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] => {
                     (words[i], firsts.0[i]) = source.load::<_, BYTES>(s, cells[i])
                 });
-                (0..5).for_each(|_| next.step(s));
+                (0..steps).for_each(|_| next.step(s));
                 s.transpose(&mut words);
                 for pair in 0..LANES {
                     s.store_line(words[pair], &mut pairs[pair][vector]);
