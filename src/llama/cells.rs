@@ -207,7 +207,8 @@ impl Model {
         let is_long = original.map(|original| pool > original);
         // SAFETY: it is a constant string.
         let llama = unsafe { CStr::from_ptr(sys::llama_version()) };
-        let versions = (env!("CARGO_PKG_VERSION"), llama);
+        // Its arithmetic, which gives even our kernels RoPE's angles, differs between x86 and Arm.
+        let versions = (env!("CARGO_PKG_VERSION"), llama, std::env::consts::ARCH);
         let ours = self
             .isa()
             .map(|isa| (OUR_CELLS_VERSION, isa.has_spare_adders(), isa.multiplies_bf16()));

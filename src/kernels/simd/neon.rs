@@ -57,10 +57,8 @@ impl Simd for Neon {
         fn load(values: &[f32; LANES]) -> Floats = quarters!(q => vld1q_f32(values.as_ptr().add(4 * q)));
         fn store(x: Floats, values: &mut [f32; LANES]) =
             values.as_mut_ptr().cast::<Floats>().write_unaligned(x);
-        fn load_halves(values: &[f16; LANES]) -> Floats = quarters!(q => {
-            let halves = vreinterpretq_f16_u16(vld1q_u16(values.as_ptr().add(q / 2 * 8).cast()));
-            vcvt_f32_f16(if q.is_multiple_of(2) { vget_low_f16(halves) } else { vget_high_f16(halves) })
-        });
+        fn load_halves(values: &[f16; LANES]) -> Floats =
+            quarters!(q => fcvtl(vld1_u16(values.as_ptr().add(4 * q).cast())));
         fn add(a: Floats, b: Floats) -> Floats = quarters!(q => vaddq_f32(a[q], b[q]));
         fn sub(a: Floats, b: Floats) -> Floats = quarters!(q => vsubq_f32(a[q], b[q]));
         fn mul(a: Floats, b: Floats) -> Floats = quarters!(q => vmulq_f32(a[q], b[q]));
@@ -119,7 +117,7 @@ impl Simd for Neon {
                     _ => vmlal_high_s16(sum[q], a[q / 2], b[q / 2]),
                 });
             }
-            sum
+            quarters!(q => in_place(sum[q]))
         };
         fn add_shorts(a: Ints, b: Ints) -> Ints = quarters!(q => recast!(vaddq_s16, a[q], b[q]));
         fn mul_shorts(a: Ints, b: Ints) -> Ints = quarters!(q => recast!(vmulq_s16, a[q], b[q]));
@@ -208,6 +206,31 @@ fn high_shorts([a, b, c, d]: Ints) -> [int16x8_t; 2] {
 #[target_feature(enable = "neon")]
 fn center(bytes: int32x4_t) -> int32x4_t {
     recast!(veorq_s8, bytes, vdupq_n_s8(i8::MIN))
+}
+
+/// The intrinsic takes a type that cannot be made without the `fp16` feature.
+#[inline(always)]
+fn fcvtl(halves: uint16x4_t) -> float32x4_t {
+    let floats;
+    // SAFETY: the instruction is part of NEON, and touches only these registers.
+    unsafe {
+        asm!(
+            "fcvtl {:v}.4s, {:v}.4h",
+            lateout(vreg) floats,
+            in(vreg) halves,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    floats
+}
+
+/// Keeps a sum in its place in the code. Left to itself, the compiler loads all operands first, and
+/// spills registers to do so.
+#[inline(always)]
+fn in_place(mut sum: int32x4_t) -> int32x4_t {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {:v} */", inout(vreg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }
 
 // Stable Rust has no intrinsics for `sdot`.
