@@ -7,7 +7,7 @@ use super::source::Prefetcher;
 use super::sums::{Sums, rescale};
 use super::{SHORTS, Visit};
 use crate::kernels::Isa;
-use crate::kernels::simd::{Fold, LANES, Line, Simd, padded, vectorize};
+use crate::kernels::simd::{Fold, LANES, Line, Simd, padded, vectorize_dots};
 use std::f32::consts::LOG2_E;
 
 /// A page's greatest weight is about 2 to this power: the most at which 64 products with values
@@ -84,7 +84,7 @@ impl Queries {
         let (page, vectors) = (reading.page, sums.vectors());
         let lines = page.keys.len() / LANES;
         // A query to a lane, so that what is one number for each is found for all at once.
-        vectorize!(isa, |s| {
+        vectorize_dots!(isa, |s| {
             let next = &mut { next };
             for batch in looks.chunks(LANES) {
                 let elements = |i: usize| &self.elements[batch[i].query * lines..][..lines];
@@ -200,7 +200,7 @@ fn multiply<'a, S: Simd, const V: usize>(
     while done < out.len() {
         let (row, out) = (|t| row(done + t), &mut out[done..]);
         done += match out.len() {
-            4.. if S::REGISTERS >= 32 => multiply_first::<S, V, 4>(s, row, matrix, out, next),
+            4.. => multiply_first::<S, V, 4>(s, row, matrix, out, next),
             3 if S::REGISTERS >= 32 => multiply_first::<S, V, 3>(s, row, matrix, out, next),
             2 if S::REGISTERS >= 32 => multiply_first::<S, V, 2>(s, row, matrix, out, next),
             _ => multiply_first::<S, V, 1>(s, row, matrix, out, next),
@@ -222,21 +222,26 @@ fn multiply_first<'a, S: Simd, const V: usize, const T: usize>(
     for t in 0..T {
         rows[t] = &row(t)[..matrix.len()];
     }
-    let mut sums = [[s.splat_int(0); V]; T];
-    for line in 0..matrix.len() {
-        for i in 0..LANES {
-            next.step(s);
-            for v in 0..V {
-                let column = s.load_line(&matrix[line][i][v]);
-                for t in 0..T {
-                    sums[t][v] = s.dot_shorts(sums[t][v], column, s.splat_int(rows[t][line].0[i]));
+    // So many vectors at a time, for their sums to fit the registers.
+    let width = if S::REGISTERS >= 32 || T == 1 { V } else { 1 };
+    for first in (0..V / width).map(|part| part * width) {
+        let mut sums = [[s.splat_int(0); V]; T];
+        for line in 0..matrix.len() {
+            for i in 0..LANES {
+                next.step(s);
+                for v in 0..width {
+                    let column = s.load_line(&matrix[line][i][first + v]);
+                    for t in 0..T {
+                        let pair = s.splat_int(rows[t][line].0[i]);
+                        sums[t][v] = s.dot_shorts(sums[t][v], column, pair);
+                    }
                 }
             }
         }
-    }
-    for t in 0..T {
-        for v in 0..V {
-            s.store_line(sums[t][v], &mut out[t][v]);
+        for t in 0..T {
+            for v in 0..width {
+                s.store_line(sums[t][v], &mut out[t][first + v]);
+            }
         }
     }
     T

@@ -158,7 +158,7 @@ fn integers_agree() {
             s.round_nibbles(a), s.pair_shorts(a, b), s.add_bytes(a, b), s.dot_shorts(a, b, c),
             s.dot_quads(a, b, c), s.add_shorts(a, b), s.mul_shorts(a, b), s.widen_shorts(&halves),
             s.look_up(&table, s.and(a, s.splat_int(0x0F0F_0F0F))),
-            s.scale_bytes(&cast(halves), operands.0.random()),
+            s.scale_bytes(&cast(halves), operands.bytes()[0]),
         );
         let (mut bytes, mut shorts) = ([0; LANES], [0; LANES]);
         s.store_narrow(s.shift_right_signed(a, 24), &mut bytes);
