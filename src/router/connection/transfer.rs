@@ -75,7 +75,10 @@ impl Upload {
     fn take(&mut self, piece: &[u8]) -> Result<Bytes, Refused> {
         self.owed = self.owed.saturating_sub(piece.len());
         let weight = self.claim.grow(self.scale.weigh(piece) + PIECE_BYTES);
-        let (budget, shares) = (self.claim.budget(), if weight > SMALL_BYTES { 1 } else { 2 });
+        // Or large bodies would fill the second share with their beginnings.
+        let expected = self.body.size_hint().lower().saturating_add(weight as u64);
+        let shares = if expected > SMALL_BYTES as u64 { 1 } else { 2 };
+        let budget = self.claim.budget();
         if weight > budget {
             Err(Refused::Heavy(budget))
         } else if self.claim.total() / shares > budget {

@@ -103,7 +103,9 @@ fn requests_that_each_need_all_of_a_tiny_pool_take_turns() {
 #[test]
 fn large_bodies_that_come_at_once_take_bounded_memory() {
     let (budget, clients) = (scale(32, 256), scale(96, 768));
-    let server = &tiny_after(CAPS, &["--max-buffer-bytes", &(budget << 20).to_string()]);
+    // So many permits that only memory runs out.
+    let flag = format!("--max-buffer-bytes={}", budget << 20);
+    let server = &tiny_after(CAPS, &[&flag, "--max-concurrent-requests=100000"]);
     let long = json!({"prompt": "a ".repeat(999_000), "n": 32, "echo": true}).to_string();
     // Parsed, it takes a hundred times its size.
     let nested = json!({"prompt": "a", "max_tokens": 1, "x": vec![[0]; budget << 10]}).to_string();
