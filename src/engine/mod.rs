@@ -16,6 +16,7 @@ mod schema;
 mod sequence;
 mod spans;
 mod state;
+mod stitch;
 mod tasks;
 mod template;
 mod tokenizer;

@@ -1,6 +1,6 @@
 //! Prompts to tokens, with no more work than the limit on their length calls for.
 
-use super::{Count, Invalid};
+use super::{Count, Invalid, stitch};
 use crate::TokenId;
 use crate::llama::Model;
 use aho_corasick::AhoCorasick;
@@ -177,10 +177,8 @@ impl Tokenizer {
         let vocab = self.model.vocab();
         let mut tokens = match &self.json {
             None => vocab.tokenize_parts([text], add_special, true).ok_or_else(unspellable)?,
-            Some(json) => match json.encode_fast(text, add_special) {
-                Ok(encoding) => encoding.get_ids().to_vec(),
-                Err(error) => return Err(Invalid::Tokenizer(error.to_string())),
-            },
+            Some(json) => stitch::encode(json, text, add_special)
+                .map_err(|error| Invalid::Tokenizer(error.to_string()))?,
         };
         // A caller who has applied the chat template has spelled BOS already.
         if add_special && vocab.bos().is_some_and(|bos| tokens.starts_with(&[bos, bos])) {

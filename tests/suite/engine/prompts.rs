@@ -83,6 +83,19 @@ async fn a_conversation_has_the_tokens_that_transformers_gives_it() {
 }
 
 #[tokio::test]
+async fn a_long_text_has_the_tokens_that_its_tokenizer_gives_the_whole() {
+    let located = smollm();
+    let reference = tokenizers::Tokenizer::from_file(located.tokenizer_json.as_ref().unwrap());
+    let (reference, engine) = (reference.unwrap(), start(located).await);
+    for unit in ["Unbelievably, it's 1234.\n\n", "你好，世界🦀é", "<|im_end|>x", " ", "a"] {
+        let text = unit.repeat(70_001 / unit.len());
+        let whole = reference.encode_fast(&*text, true).unwrap();
+        let ours = engine.tokenize(text, None).await.unwrap().tokens;
+        assert!(ours.iter().map(|(id, _)| id).eq(whole.get_ids()), "{unit}");
+    }
+}
+
+#[tokio::test]
 async fn a_marker_in_a_message_stays_text() {
     let template = "{{ bos_token }}{{ messages[0].content | trim }}{{ eos_token }}";
     let model = tiny_with(|metadata| metadata.set("tokenizer.chat_template", template));
