@@ -32,7 +32,7 @@ pub struct Options {
     pub images: ImageOptions,
     /// Bytes to fit into, in place of the container's limit or the machine's memory.
     pub max_memory: Option<NonZeroU64>,
-    /// What of that a server keeps for the bodies of its calls and replies.
+    /// What of that a server keeps for its connections, and the bodies of its calls and replies.
     pub body_bytes: u64,
     pub wishes: Wishes,
     pub batching: Batching,
@@ -47,6 +47,8 @@ pub struct Limits {
     pub validation_workers: NonZeroUsize,
     pub max_stop_sequences: usize,
     pub max_top_n_tokens: usize,
+    /// Of a text that is only tokenized or counted. One that fits in a request is always taken.
+    pub max_listed_tokens: usize,
     pub allow_grammars: bool,
 }
 
@@ -57,6 +59,7 @@ impl Default for Limits {
             validation_workers: const { NonZeroUsize::new(2).unwrap() },
             max_stop_sequences: 32,
             max_top_n_tokens: 20,
+            max_listed_tokens: 1 << 21,
             allow_grammars: true,
         }
     }

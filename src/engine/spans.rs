@@ -10,8 +10,6 @@ use std::ops::Range;
 
 /// How far ahead a token is looked for, where the tokenizer has dropped or changed some text.
 const REACH: usize = 64;
-/// More tokens than any context has. Each takes some 100 bytes on its way to the caller.
-pub(super) const ALL: Overflow = Overflow::Refuse(1 << 21);
 
 pub struct Tokenized {
     /// After the chat template, and without images.
@@ -62,9 +60,12 @@ impl Engine {
     ) -> Result<Tokenized, Error> {
         self.admit(move |loaded, _permit| {
             let origin = if specials.add { Origin::Caller } else { Origin::Fragment };
+            let (tokenizer, limit) = (&loaded.tokenizer, loaded.listing_limit());
             let ids = match specials.parse {
-                true => loaded.tokenizer.encode(&text, origin, ALL)?,
-                false => loaded.tokenizer.encode_as_text(&text, specials.add)?,
+                true => tokenizer.encode(&text, origin, limit)?,
+                false => {
+                    tokenizer.fit(tokenizer.encode_as_text(&text, specials.add)?, true, limit)?
+                }
             };
             Ok(Tokenized { tokens: align(&text, &ids, loaded.vocab()), text })
         })
@@ -85,13 +86,17 @@ impl Engine {
 }
 
 impl Loaded {
+    pub(super) fn listing_limit(&self) -> Overflow {
+        Overflow::Refuse(self.limits.max_listed_tokens.max(self.fit.max_total_tokens))
+    }
+
     async fn measure_images(&self, images: Vec<Image>) -> Result<Vec<Shown>, Error> {
         self.read_images(images, None, usize::MAX, &mut Downloads::default()).await
     }
 
     fn spans(&self, images: &[Shown], text: &str, origin: Origin) -> Result<Tokenized, Error> {
         let mut all = Tokenized { text: String::new(), tokens: Vec::new() };
-        for (text, ids) in self.stretches(images, text, origin, ALL)? {
+        for (text, ids) in self.stretches(images, text, origin, self.listing_limit())? {
             let start = all.text.len();
             match origin {
                 Origin::Caller | Origin::Fragment => all.text += text,

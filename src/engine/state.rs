@@ -13,7 +13,6 @@
 
 use super::chat::Layout;
 use super::images::Downloads;
-use super::spans::ALL;
 use super::tokenizer::{CUT, Origin, Overflow};
 use super::{Chat, Engine, Error, GenerateRequest, Invalid, Loaded, Message, Prompt};
 use crate::TokenId;
@@ -95,7 +94,8 @@ impl Engine {
         self.loaded.take_images(&mut request, &mut Downloads::default()).await?;
         self.work(permit, move |loaded, _permit| {
             let (_turn, state) = (turn, loaded.stateful(&request)?);
-            Ok(loaded.continued(state.earlier().unwrap_or_default(), request.prompt, ALL)?.0.len())
+            let earlier = state.earlier().unwrap_or_default();
+            Ok(loaded.continued(earlier, request.prompt, loaded.listing_limit())?.0.len())
         })
         .await
     }

@@ -3,6 +3,7 @@
 mod images;
 mod inert;
 mod llama;
+mod traffic;
 
 use super::telemetry;
 use crate::backend::Batching;
@@ -23,6 +24,7 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
+use traffic::Traffic;
 
 /// Serve a model over HTTP (the default)
 #[derive(Debug, clap::Args)]
@@ -114,9 +116,10 @@ struct LimitArgs {
     /// [default: 1/32 of the memory, from 8 to 256 MiB]
     #[arg(long, env, value_name = "BYTES")]
     max_buffer_bytes: Option<usize>,
-    /// Open connections; any more wait until one is closed
-    #[arg(long, env, value_name = "N", default_value_t = ConnectionLimits::default().max_connections)]
-    max_connections: NonZeroUsize,
+    /// Open connections; any more wait until one is closed [default: one for every 2 MiB of the
+    /// memory, from 512 to 4096]
+    #[arg(long, env, value_name = "N")]
+    max_connections: Option<NonZeroUsize>,
     /// How long a client may be idle, or take for its headers or for 64 KiB of a body or a reply
     #[arg(long, env, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
     #[arg(default_value_t = ConnectionLimits::default().client_timeout.as_secs())]
@@ -289,11 +292,10 @@ impl LoadArgs {
 impl Args {
     pub fn engine(&self) -> Result<engine::Options> {
         let (Args { limits, batches, .. }, load) = (self, self.load.engine()?);
-        let max_bytes = limits.max_state_bytes;
+        let (max_bytes, traffic) = (limits.max_state_bytes, self.traffic()?);
         Ok(engine::Options {
             state_dir: self.state_dir.clone().map(|path| StateDir { path, max_bytes }),
-            // Large bodies, the others, and what the allocator keeps of them.
-            body_bytes: (self.connections()?.max_buffer_bytes as u64).saturating_mul(3),
+            body_bytes: traffic.bytes(),
             wishes: Wishes { pool_tokens: batches.max_batch_total_tokens, ..load.wishes },
             batching: Batching {
                 timeout: Duration::from_millis(batches.batch_timeout.into()),
@@ -306,6 +308,7 @@ impl Args {
                 validation_workers: batches.validation_workers,
                 max_stop_sequences: limits.max_stop_sequences,
                 max_top_n_tokens: limits.max_top_n_tokens,
+                max_listed_tokens: traffic.listed_tokens,
                 allow_grammars: !limits.disable_grammar_support,
             },
             ..load
@@ -313,14 +316,12 @@ impl Args {
     }
 
     pub fn connections(&self) -> Result<ConnectionLimits> {
-        let LimitArgs { max_connections, client_timeout, max_buffer_bytes, .. } = self.limits;
-        let memory = Host::detect()?.with_memory(self.load.max_memory).memory.bytes as usize;
-        let share = (memory / 32).clamp(8 << 20, ConnectionLimits::default().max_buffer_bytes);
-        Ok(ConnectionLimits {
-            max_connections,
-            client_timeout: Duration::from_secs(client_timeout),
-            max_buffer_bytes: max_buffer_bytes.unwrap_or(share),
-        })
+        Ok(self.traffic()?.connections)
+    }
+
+    fn traffic(&self) -> Result<Traffic> {
+        let memory = Host::detect()?.with_memory(self.load.max_memory).memory;
+        Ok(Traffic::new(&self.limits, memory.bytes as usize))
     }
 
     pub fn router(&self) -> router::Options {
