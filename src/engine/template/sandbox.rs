@@ -4,6 +4,7 @@
 //! any stack, or compare two whose parts are shared many times over.
 
 use super::Jinja;
+use crate::model::fit::Host;
 use rlimit::Resource;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -57,7 +58,8 @@ impl Sandbox {
         let cause = match if has_time { self.spawn(context) } else { Ok(None) } {
             Ok(Some(outcome)) => return outcome,
             Ok(None) => format!(
-                "it needs over {SECONDS} s or {MEMORY_MIB} MiB, or nests its values too deeply"
+                "it needs over {SECONDS} s, {MEMORY_MIB} MiB or half of the free memory, or nests its \
+                 values too deeply"
             ),
             Err(error) => format!("the process that renders it failed: {error}"),
         };
@@ -102,8 +104,11 @@ fn exchange(child: &mut Child, job: Vec<u8>) -> io::Result<Vec<u8>> {
 
 /// Limits this whole process for good, and renders from its standard input to its standard output.
 pub fn run_sandbox() -> io::Result<()> {
+    // At a container's limit the kernel would kill the largest process, which is the server.
+    let free = Host::detect().map_err(io::Error::other)?.memory.free();
+    let bytes = (MEMORY_MIB << 20).min(free / 2);
     for (resource, limit) in
-        [(Resource::CORE, 0), (Resource::CPU, SECONDS), (Resource::DATA, MEMORY_MIB << 20)]
+        [(Resource::CORE, 0), (Resource::CPU, SECONDS), (Resource::DATA, bytes)]
     {
         let limit = limit.min(resource.get_hard()?);
         resource.set(limit, limit)?;

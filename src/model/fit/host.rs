@@ -29,7 +29,7 @@ pub struct Memory {
 
 impl Memory {
     /// What this process may take.
-    pub(super) fn free(&self) -> u64 {
+    pub fn free(&self) -> u64 {
         self.bytes.saturating_sub(self.taken)
     }
 }
