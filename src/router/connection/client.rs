@@ -104,6 +104,11 @@ impl Client {
         }
     }
 
+    /// Whether others may be waiting for a connection.
+    pub fn is_crowded(&self) -> bool {
+        self.all.is_crowded()
+    }
+
     fn patience(&self) -> Duration {
         let Clients { limits, held, is_stopping, .. } = &*self.all;
         let holds_scarce_memory =

@@ -10,7 +10,8 @@ use crate::engine::Error::Overloaded;
 use crate::router::failure::{advise_retry, in_any_dialect};
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
-use axum::http::StatusCode;
+use axum::http::header::CONNECTION;
+use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{BoxError, Router};
 use hyper::body::{Frame, Incoming, SizeHint};
@@ -47,6 +48,10 @@ pub async fn exchange(
     drop(claim);
 
     client.set_turn(Some(Turn::Reply));
+    // Or busy clients would keep their connections for good, and a probe would never get one.
+    if client.is_crowded() {
+        reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
     let claim = Claim::new(client);
     // A stream has no size, and is made only as it is read.
     let size = reply.body().size_hint().lower() as usize;

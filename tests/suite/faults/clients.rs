@@ -107,6 +107,13 @@ fn the_timeout_spares_clients_that_make_progress_or_wait_for_us() {
 }
 
 #[test]
+fn busy_connections_take_turns_at_their_limit() {
+    let server = Server::tiny(&["--max-connections", "1"]);
+    let reply = Raw::sending(&server, "GET /livez HTTP/1.1\r\nhost: a\r\n\r\n").rest();
+    assert!(reply.starts_with("HTTP/1.1 200") && reply.contains("connection: close"), "{reply}");
+}
+
+#[test]
 fn idle_connections_give_way_when_files_run_out() {
     let states = tempfile::tempdir().unwrap();
     let flags = ["--client-timeout", "3600", "--state-dir", states.path().to_str().unwrap()];
