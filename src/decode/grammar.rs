@@ -156,8 +156,13 @@ impl GrammarCompiler {
         let (mut rehearsal, began) = (matcher.clone(), Instant::now());
         rehearsal.consume_ff_tokens();
         rehearsal.compute_mask_or_eos().map_err(GrammarError::new)?;
-        let mut grammar =
-            Grammar { matcher, forced: VecDeque::new(), mask: None, rehearsal: began.elapsed() };
+        let mut grammar = Grammar {
+            matcher,
+            forced: VecDeque::new(),
+            mask: None,
+            rehearsal: began.elapsed(),
+            claim: None,
+        };
         grammar.prepare().map_err(GrammarError::new)?;
         Ok(grammar)
     }
@@ -173,6 +178,8 @@ pub struct Grammar {
     mask: Option<SimpleVob>,
     /// How long its opening took, which tells a slow one before it has held anyone up.
     pub(super) rehearsal: Duration,
+    /// Whatever its owner has reserved for it, to be given back with its memory.
+    pub claim: Option<Arc<dyn Send + Sync>>,
 }
 
 impl Grammar {

@@ -1,10 +1,11 @@
 //! Compiles callers' grammars, within limits that bound the compiler's stack, memory and time.
 
-use super::Invalid;
+use super::{Error, Invalid, Limits};
 use crate::decode::{Grammar, GrammarCompiler, GrammarError, GrammarSource};
 use crate::llama::Model;
 use serde_json::{Map, Value};
 use std::sync::{Arc, OnceLock};
+use tokio::sync::Semaphore;
 
 const MAX_BYTES: usize = 256 << 10;
 /// Of a schema's objects and arrays.
@@ -21,16 +22,30 @@ const REGEX_KEYWORDS: [&str; 4] =
 /// address space: memory is taken as far as it is used.
 const STACK_PER_BYTE: usize = 1024;
 const BASE_STACK: usize = 16 << 20;
+/// About the memory that a compiled grammar takes for each byte of its source, and of a regex.
+const MEMORY_PER_BYTE: usize = 256;
+const MEMORY_PER_REGEX_BYTE: usize = 4096;
+
+/// A grammar that no request has yet.
+pub struct Compiled {
+    pub grammar: Grammar,
+    memory_bytes: usize,
+}
 
 pub struct Grammars {
     model: Arc<Model>,
     allowed: bool,
+    /// The memory for those of the requests in flight, and what is left of it.
+    room_bytes: u32,
+    room: Arc<Semaphore>,
     compiler: OnceLock<Result<GrammarCompiler, GrammarError>>,
 }
 
 impl Grammars {
-    pub fn new(model: Arc<Model>, allowed: bool) -> Grammars {
-        Grammars { model, allowed, compiler: OnceLock::new() }
+    pub fn new(model: Arc<Model>, limits: Limits) -> Grammars {
+        let (allowed, room_bytes) = (limits.allow_grammars, limits.grammar_bytes);
+        let room = Arc::new(Semaphore::new(room_bytes as usize));
+        Grammars { model, allowed, room_bytes, room, compiler: OnceLock::new() }
     }
 
     /// Does now what the first grammar would otherwise wait for.
@@ -42,13 +57,27 @@ impl Grammars {
         }
     }
 
-    pub fn compile(&self, source: GrammarSource) -> Result<Grammar, Invalid> {
+    pub fn compile(&self, source: GrammarSource) -> Result<Compiled, Invalid> {
         if !self.allowed {
             return Err(Invalid::GrammarsDisabled);
         }
-        let bytes = Size::of(&source)?.bytes;
+        let Size { bytes, regex_bytes, .. } = Size::of(&source)?;
         let compiler = self.compiler()?;
-        Ok(stacker::grow(BASE_STACK + STACK_PER_BYTE * bytes, || compiler.compile(source))?)
+        let grammar =
+            stacker::grow(BASE_STACK + STACK_PER_BYTE * bytes, || compiler.compile(source))?;
+        let memory_bytes = MEMORY_PER_BYTE * bytes + MEMORY_PER_REGEX_BYTE * regex_bytes;
+        Ok(Compiled { grammar, memory_bytes })
+    }
+
+    /// Takes room for a grammar for as long as it lives. One that needs all of it runs alone.
+    pub fn admit(
+        &self,
+        Compiled { mut grammar, memory_bytes }: Compiled,
+    ) -> Result<Grammar, Error> {
+        let bytes = memory_bytes.min(self.room_bytes as usize) as u32;
+        let claim = self.room.clone().try_acquire_many_owned(bytes).or(Err(Error::Overloaded))?;
+        grammar.claim = Some(Arc::new(claim));
+        Ok(grammar)
     }
 
     fn compiler(&self) -> Result<&GrammarCompiler, GrammarError> {

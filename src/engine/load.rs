@@ -50,6 +50,8 @@ pub struct Limits {
     /// Of a text that is only tokenized or counted. One that fits in a request is always taken.
     pub max_listed_tokens: usize,
     pub allow_grammars: bool,
+    /// Memory for the grammars of the requests in flight. Past it, the engine is overloaded.
+    pub grammar_bytes: u32,
 }
 
 impl Default for Limits {
@@ -61,6 +63,7 @@ impl Default for Limits {
             max_top_n_tokens: 20,
             max_listed_tokens: 1 << 21,
             allow_grammars: true,
+            grammar_bytes: 2 << 30,
         }
     }
 }
@@ -169,7 +172,7 @@ impl Loaded {
             Ok(_) => {}
         }
         let (name, sha, grammars) =
-            (located.name, located.sha, Grammars::new(model.clone(), limits.allow_grammars));
+            (located.name, located.sha, Grammars::new(model.clone(), limits));
         Ok(Loaded {
             name,
             sha,

@@ -88,7 +88,8 @@ impl Sequence {
         grammar: Option<GrammarSource>,
     ) -> Result<(), SequenceError> {
         self.loaded.check_sampling(&sampling)?;
-        self.grammar = grammar.map(|source| self.loaded.grammars.compile(source)).transpose()?;
+        let compiled = grammar.map(|source| self.loaded.grammars.compile(source)).transpose()?;
+        self.grammar = compiled.map(|compiled| compiled.grammar);
         (self.sampling, self.sampler) = (sampling, None);
         Ok(())
     }

@@ -137,15 +137,16 @@ impl Loaded {
         &self,
         layout: &Layout,
         answer: Option<GrammarSource>,
-    ) -> Result<Option<Grammar>, Invalid> {
+    ) -> Result<Option<Grammar>, Error> {
         let compile = |schemas| {
             let source = layout.grammar(answer.clone(), schemas)?;
             source.map(|source| self.grammars.compile(source)).transpose()
         };
-        match compile(Schemas::Enforced) {
+        let compiled = match compile(Schemas::Enforced) {
             Err(_) if layout.syntax.is_some() => compile(Schemas::Skipped),
             compiled => compiled,
-        }
+        };
+        compiled?.map(|compiled| self.grammars.admit(compiled)).transpose()
     }
 
     fn adapter(&self, name: String) -> Result<usize, Invalid> {

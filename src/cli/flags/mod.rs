@@ -310,6 +310,7 @@ impl Args {
                 max_top_n_tokens: limits.max_top_n_tokens,
                 max_listed_tokens: traffic.listed_tokens,
                 allow_grammars: !limits.disable_grammar_support,
+                grammar_bytes: traffic.grammar_bytes,
             },
             ..load
         })

@@ -16,6 +16,7 @@ const TOKEN_BYTES: usize = 128;
 pub struct Traffic {
     pub connections: ConnectionLimits,
     pub listed_tokens: usize,
+    pub grammar_bytes: u32,
 }
 
 impl Traffic {
@@ -30,7 +31,12 @@ impl Traffic {
             max_buffer_bytes: flags.max_buffer_bytes.unwrap_or(share),
         };
         let tokens = share.max(connections.max_buffer_bytes) / TOKEN_BYTES;
-        Traffic { connections, listed_tokens: tokens.min(Limits::default().max_listed_tokens) }
+        let limits = Limits::default();
+        let grammar_bytes = match flags.disable_grammar_support {
+            true => 0,
+            false => (memory_bytes / 16).min(limits.grammar_bytes as usize) as u32,
+        };
+        Traffic { connections, listed_tokens: tokens.min(limits.max_listed_tokens), grammar_bytes }
     }
 
     pub fn bytes(&self) -> u64 {
@@ -38,6 +44,7 @@ impl Traffic {
         // Large bodies, the others, and what the allocator keeps of them.
         let bodies = (max_buffer_bytes as u64).saturating_mul(3);
         let sockets = (max_connections.get() as u64).saturating_mul(CONNECTION_BYTES);
-        bodies.saturating_add(sockets).saturating_add((self.listed_tokens * TOKEN_BYTES) as u64)
+        let others = (self.listed_tokens * TOKEN_BYTES) as u64 + u64::from(self.grammar_bytes);
+        bodies.saturating_add(sockets).saturating_add(others)
     }
 }

@@ -76,7 +76,7 @@ impl Needs {
         // The largest image takes up to as much again while it is encoded.
         let bill = bill.add("the projector and its buffers", 2 * self.projector_bytes);
         bill.add("the process", process_bytes(self.vocabulary))
-            .add("connections, bodies and replies", self.body_bytes)
+            .add("connections, bodies, replies and grammars", self.body_bytes)
     }
 
     /// For a pass of `rows` beside `cells`, with so many `copies` of each row's logits.

@@ -151,3 +151,22 @@ fn a_slow_grammar_is_obeyed_and_holds_up_no_other_reply() {
     assert!(text.len() == 12 && text.trim_end_matches(['a', 'b']) == "(", "{text}");
     assert_eq!(beside, tokens_of(server.post(CHAT, &quick)));
 }
+
+#[test]
+fn large_grammars_take_turns_in_their_share_of_the_memory() {
+    // That leaves 25 MiB for grammars, and a large one counts as 16.
+    let server = Server::tiny(&["--max-memory", &(400 << 20).to_string()]);
+    let call = |call: Value, letters: usize| {
+        let grammar = json!({"type": "regex", "value": format!("a*{}", "y".repeat(letters))});
+        with(call, json!({"grammar": grammar, "logit_bias": {"97": 100}}))
+    };
+    let short = |letters| call(json!({"prompt": "a", "max_tokens": 2}), letters);
+    let first = server.open(COMPLETIONS, &call(endless(true), 4000));
+    server.post(COMPLETIONS, &short(4000)).assert_refused(429, "overloaded");
+    assert_eq!(server.post(COMPLETIONS, &short(10)).ok()["choices"][0]["text"], "aa");
+    drop(first);
+    server.wait_for_metric("tgi_batch_current_size", 0.0);
+    // Even one that needs more than there is.
+    let mut statuses = (0..100).map(|_| server.post(COMPLETIONS, &short(8000)).status);
+    assert_eq!(statuses.find(|&status| status != 429), Some(200));
+}

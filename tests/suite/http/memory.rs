@@ -36,7 +36,7 @@ fn a_model_that_cannot_fit_is_refused_before_it_is_read() {
 
 #[test]
 fn a_full_pool_and_steps_full_of_logits_stay_within_the_limit() {
-    let limit = 430 * MIB;
+    let limit = 463 * MIB;
     let server = &Server::start(&smollm("q8_0"), &["--max-memory", &limit.to_string()]);
     let pool = server.metric("tgi_batch_max_total_tokens").unwrap() as usize;
     thread::scope(|scope| {
@@ -50,7 +50,7 @@ fn a_full_pool_and_steps_full_of_logits_stay_within_the_limit() {
     refusal.assert_refused(422, "too little memory to embed texts");
     for parse_special in [true, false] {
         let call = json!({"content": "1".repeat(120_000), "parse_special": parse_special});
-        server.post("/tokenize", &call).assert_refused(422, "110080");
+        server.post("/tokenize", &call).assert_refused(422, "118528");
     }
     server.post("/tokenize", &json!({"inputs": "1".repeat(110_000)})).ok();
     let peak = peak_bytes(server);
