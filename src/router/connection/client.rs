@@ -13,6 +13,9 @@ const HURRIED: Duration = Duration::from_secs(2);
 /// Looking now and then is cheaper than moving a timer at every token.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 
+/// The most that an ordinary body weighs, or that an ordinary reply has.
+pub const SMALL_BYTES: usize = 1 << 20;
+
 /// What all connections share.
 pub struct Clients {
     limits: ConnectionLimits,
@@ -20,6 +23,8 @@ pub struct Clients {
     /// When all slots were last seen taken.
     last_full: Mutex<Option<Instant>>,
     held: AtomicUsize,
+    /// The part of that which is in small claims.
+    held_small: AtomicUsize,
     is_stopping: AtomicBool,
 }
 
@@ -38,6 +43,7 @@ impl Clients {
             slots,
             last_full: None.into(),
             held: 0.into(),
+            held_small: 0.into(),
             is_stopping: false.into(),
         })
     }
@@ -137,14 +143,22 @@ impl Claim {
 
     /// Returns its new size.
     pub fn grow(&self, bytes: usize) -> usize {
-        self.client.all.held.fetch_add(bytes, Relaxed);
+        let (all, before) = (&self.client.all, self.bytes.fetch_add(bytes, Relaxed));
+        all.held.fetch_add(bytes, Relaxed);
+        all.held_small.fetch_sub(if_small(before), Relaxed);
+        all.held_small.fetch_add(if_small(before + bytes), Relaxed);
         self.client.held.fetch_add(bytes, Relaxed);
-        self.bytes.fetch_add(bytes, Relaxed) + bytes
+        before + bytes
     }
 
     /// What all clients hold.
     pub fn total(&self) -> usize {
         self.client.all.held.load(Relaxed)
+    }
+
+    /// What they hold in small claims.
+    pub fn total_of_small(&self) -> usize {
+        self.client.all.held_small.load(Relaxed)
     }
 
     /// What all clients may hold.
@@ -157,6 +171,11 @@ impl Drop for Claim {
     fn drop(&mut self) {
         let bytes = *self.bytes.get_mut();
         self.client.all.held.fetch_sub(bytes, Relaxed);
+        self.client.all.held_small.fetch_sub(if_small(bytes), Relaxed);
         self.client.held.fetch_sub(bytes, Relaxed);
     }
+}
+
+fn if_small(bytes: usize) -> usize {
+    if bytes <= SMALL_BYTES { bytes } else { 0 }
 }

@@ -4,7 +4,7 @@
 //! large bodies turns away neither an ordinary call nor one that has been admitted.
 
 use super::STRIDE;
-use super::client::{Claim, Client, Turn};
+use super::client::{Claim, Client, SMALL_BYTES, Turn};
 use super::weight::Scale;
 use crate::engine::Error::Overloaded;
 use crate::router::failure::{advise_retry, in_any_dialect};
@@ -21,8 +21,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use tower::ServiceExt;
 
-/// The weight of a body, or the size of a reply.
-const SMALL_BYTES: usize = 1 << 20;
 /// For keeping a piece of a body, which may be a single byte.
 const PIECE_BYTES: usize = 64;
 
@@ -80,13 +78,15 @@ impl Upload {
     fn take(&mut self, piece: &[u8]) -> Result<Bytes, Refused> {
         self.owed = self.owed.saturating_sub(piece.len());
         let weight = self.claim.grow(self.scale.weigh(piece) + PIECE_BYTES);
-        // Or large bodies would fill the second share with their beginnings.
-        let expected = self.body.size_hint().lower().saturating_add(weight as u64);
-        let shares = if expected > SMALL_BYTES as u64 { 1 } else { 2 };
-        let budget = self.claim.budget();
+        let (budget, total) = (self.claim.budget(), self.claim.total());
+        // By what is declared, or large bodies would fill the second share with their beginnings.
+        let is_large =
+            self.body.size_hint().lower().saturating_add(weight as u64) > SMALL_BYTES as u64;
+        // One reply can be over any budget, and its client may take an hour to read it.
+        let load = if is_large { total } else { self.claim.total_of_small().min(total / 2) };
         if weight > budget {
             Err(Refused::Heavy(budget))
-        } else if self.claim.total() / shares > budget {
+        } else if load > budget {
             Err(Refused::Crowded)
         } else {
             // The piece itself would keep a whole buffer of hyper's alive.

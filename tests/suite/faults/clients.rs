@@ -130,7 +130,8 @@ fn idle_connections_give_way_when_files_run_out() {
 
 #[test]
 fn unread_replies_give_way_when_memory_runs_out() {
-    let server = Server::tiny(&["--client-timeout", "3600", "--max-buffer-bytes", "12000000"]);
+    // One reply is over twice the budget, and the bystander must still find room.
+    let server = Server::tiny(&["--client-timeout", "3600", "--max-buffer-bytes", "4000000"]);
     beside_a_bystander(&server, || {
         let mut hog = tokenizing(&server);
         assert_eq!(hog.status(), 200);
