@@ -1,4 +1,4 @@
-//! Server-sent events. All that are ready go out in one write.
+//! Server-sent events. Those that are ready go out together.
 
 use super::failure::Failure;
 use super::replies::Replies;
@@ -15,6 +15,8 @@ use tokio::time::{Instant, sleep};
 
 /// After so long a silence a comment is sent, so that proxies keep the connection.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
+/// A write takes no more events once it is this long, since nothing counts its memory.
+const WRITE_BYTES: usize = 32 << 10;
 
 /// How a dialect spells a stream.
 pub trait Encoder: Send + 'static {
@@ -71,7 +73,10 @@ pub fn respond(mut replies: Replies, mut encoder: impl Encoder) -> Response {
         (Frames::default(), Box::pin(sleep(KEEP_ALIVE)), false);
     encoder.begin(&mut frames);
     let writes = stream::poll_fn(move |cx| {
-        while !ended && let Poll::Ready(next) = replies.poll_next(cx) {
+        while !ended
+            && frames.0.len() < WRITE_BYTES
+            && let Poll::Ready(next) = replies.poll_next(cx)
+        {
             match next {
                 Some(Ok((index, Event::Prompt(scores)))) => {
                     encoder.prompt(&mut frames, index, scores)

@@ -11,6 +11,8 @@ use serde::Deserialize;
 use serde_json::Value;
 use std::num::NonZeroUsize;
 
+/// Every chunk of a stream repeats the name, which may be a path.
+const MAX_MODEL_BYTES: usize = 4096;
 const UNSUPPORTED: &Unsupported = &[
     ("suffix", &[]),
     ("functions", &[]),
@@ -66,6 +68,11 @@ impl Options {
     pub fn read(json: &Value) -> Result<Options, Failure> {
         body::refuse(json, UNSUPPORTED)?;
         body::refuse(json, body::FOREIGN)?;
+        if json["model"].as_str().is_some_and(|name| name.len() > MAX_MODEL_BYTES) {
+            return Err(Failure::invalid(format!(
+                "`model` may have up to {MAX_MODEL_BYTES} bytes"
+            )));
+        }
         let state = state::options(json)?;
         Ok(Options { samplers: body::parse(json)?, state, ..body::parse(json)? })
     }

@@ -13,7 +13,7 @@ const IMPATIENT: [&str; 4] = ["--client-timeout", "1", "--max-concurrent-request
 
 /// Its stream soon fills the kernel's buffers.
 fn not_reading(server: &Server) -> Raw {
-    let call = with(endless(true), json!({"logprobs": 20, "model": "m".repeat(10_000)}));
+    let call = with(endless(true), json!({"logprobs": 20, "model": "m".repeat(4096)}));
     let mut client = Raw::posting(server, COMPLETIONS, &call);
     assert_eq!(client.status(), 200);
     client

@@ -61,6 +61,9 @@ fn of_a_request() {
             server.post("/vertex", &json!({"instances": vec![generate("a", json!({})); n]}))
         });
         check("a bias", 100, (422, "logit_bias"), |n| chatting(json!({"logit_bias": {"97": n}})));
+        check("a model's name", 4096, (422, "`model`"), |n| {
+            chatting(json!({"model": "m".repeat(n)}))
+        });
         check("a tool's name", 128, (422, "name"), |n| {
             chatting(json!({"tools": [{"type": "function", "function": {"name": "a".repeat(n)}}]}))
         });
