@@ -2,6 +2,7 @@
 
 use super::State;
 use super::body::Body;
+use super::connection::KeepsBody;
 use super::failure::Failure;
 use super::openai::Options;
 use super::replies::{Replies, refused};
@@ -9,14 +10,16 @@ use super::sse::{self, Encoder, Frames};
 use crate::TokenId;
 use crate::backend::{Summary, Token};
 use crate::engine::{Engine, GenerateRequest, Part, ReplyParser};
-use axum::Json;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde_json::Value;
 
 pub trait Dialect: Sized + Send + 'static {
     /// Whether each event has a `sequence_number`.
     const NUMBERS_EVENTS: bool;
+    /// Whether it keeps parts of the call, of any size, to repeat them in the reply.
+    const KEEPS_BODY: bool = false;
 
     /// Sets the prompt, and the options that the dialect does not spell as OpenAI's chat does.
     fn read(json: &Value, request: &mut GenerateRequest) -> Result<Self, Failure>;
@@ -73,7 +76,8 @@ pub async fn respond<D: Dialect>(app: State, call: Request) -> Result<Response, 
         engine,
     };
     if options.stream {
-        return Ok(sse::respond(replies, Stream { dialect, reply, sent: 0 }));
+        let stream = sse::respond(replies, Stream { dialect, reply, sent: 0 });
+        return Ok((D::KEEPS_BODY.then_some(Extension(KeepsBody)), stream).into_response());
     }
     let (headers, whole) = replies.finish().await?;
     reply.parts = reply.parser.parse(&whole[0].tokens, true);

@@ -4,7 +4,7 @@ mod client;
 mod transfer;
 mod weight;
 
-pub use transfer::Refused;
+pub use transfer::{KeepsBody, Refused};
 
 use axum::Router;
 use axum::serve::Listener;

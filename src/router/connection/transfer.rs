@@ -33,6 +33,10 @@ pub enum Refused {
     Crowded,
 }
 
+/// The extension of a reply that holds what was made of its call's body, until it ends.
+#[derive(Clone)]
+pub struct KeepsBody;
+
 pub async fn exchange(
     client: Arc<Client>,
     routes: Router,
@@ -43,7 +47,7 @@ pub async fn exchange(
     let (claim, uri) = (Arc::new(Claim::new(client.clone())), call.uri().clone());
     let call = call.map(|body| Upload::new(body, claim.clone()));
     let mut reply = routes.oneshot(call).await?;
-    drop(claim);
+    let _kept = reply.extensions().get::<KeepsBody>().and(Some(claim));
 
     client.set_turn(Some(Turn::Reply));
     // Or busy clients would keep their connections for good, and a probe would never get one.
@@ -59,7 +63,7 @@ pub async fn exchange(
     } else {
         claim.grow(size);
     }
-    Ok(reply.map(|body| Download { body, rest: Bytes::new(), claim }))
+    Ok(reply.map(|body| Download { body, rest: Bytes::new(), claim, _kept }))
 }
 
 struct Upload {
@@ -123,6 +127,8 @@ pub struct Download {
     body: Body,
     rest: Bytes,
     claim: Claim,
+    /// That of the call's body.
+    _kept: Option<Arc<Claim>>,
 }
 
 impl HttpBody for Download {

@@ -1,6 +1,6 @@
 //! More than there is room for: requests, tokens, bodies and a grammar's work.
 
-use super::{CAPS, Raw, assert_all_is_free, beside_a_bystander, endless};
+use super::{CAPS, NEVER, Raw, assert_all_is_free, beside_a_bystander, endless};
 use super::{mebibytes, scale, tiny_after};
 use crate::http::{CHAT, COMPLETIONS, chat, generate, with};
 use crate::support::server::{Answer, JSON, Server};
@@ -130,6 +130,21 @@ fn large_bodies_that_come_at_once_take_bounded_memory() {
     assert!(statuses.iter().all(|status| [200, 408, 422, 429].contains(status)), "{statuses:?}");
     assert!(statuses.contains(&429) && grown < 3 * budget, "{grown} MiB, {statuses:?}");
     assert_eq!(server.send(COMPLETIONS, &[JSON], &nested).status(), 200);
+}
+
+#[test]
+fn a_stream_that_will_repeat_its_call_counts_that_until_it_ends() {
+    let server = Server::tiny(&["--batch-timeout", "3600000", "--max-buffer-bytes", "3000000"]);
+    // Parsed, it takes two megabytes.
+    let call = json!({"input": "a", "stream": true, "metadata": {"a": vec![[0]; 5000]}});
+    let open = || server.open("/v1/responses", &call);
+    let (first, began) = (open(), Instant::now());
+    assert_eq!([first.status(), open().status()], [200, 429]);
+    drop(first);
+    while open().status() != 200 {
+        assert!(began.elapsed() < NEVER);
+        thread::sleep(Duration::from_millis(10));
+    }
 }
 
 #[test]

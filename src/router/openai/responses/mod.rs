@@ -16,6 +16,7 @@ pub struct Responses {
 
 impl Dialect for Responses {
     const NUMBERS_EVENTS: bool = true;
+    const KEEPS_BODY: bool = true;
 
     fn read(json: &Value, request: &mut GenerateRequest) -> Result<Responses, Failure> {
         request::read(json, request)?;
