@@ -86,6 +86,9 @@ async fn attend(
 ) {
     // A token must not wait for the last one to be acknowledged. Only a dead socket refuses this.
     let _ = socket.set_nodelay(true);
+    // Or the kernel would queue megabytes, and show no progress until a third of them has been read.
+    #[cfg(target_os = "linux")]
+    let _ = socket2::SockRef::from(&socket).set_tcp_notsent_lowat(2 * STRIDE as u32);
     let overdue = {
         let service = service_fn(|call| transfer::exchange(client.clone(), routes.clone(), call));
         let mut http = http1::Builder::new();

@@ -101,7 +101,7 @@ fn the_timeout_spares_clients_that_make_progress_or_wait_for_us() {
             assert_eq!(client.status(), 200);
         });
         let mut client = tokenizing(server);
-        (0..10).for_each(|_| (client.0.read_exact(&mut vec![0; 1_500_000]).unwrap(), pause()).0);
+        (0..15).for_each(|_| (client.0.read_exact(&mut vec![0; 120_000]).unwrap(), pause()).0);
         assert!(client.rest().ends_with("\"stop\":400000}]"));
     });
 }
