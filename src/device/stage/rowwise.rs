@@ -99,6 +99,9 @@ impl<'a> Step<'a> {
         let (mut input, out) =
             (Rows::new(node.source(0)?, dimensions)?, Rows::new(node, dimensions)?);
         let unary = |change| Some(Step { input, action: Action::Change { out, change } });
+        // What rounds differently from ggml must not be ours only when heads are joined, since one
+        // token's are not.
+        let is_whole = node.shape()[0].is_multiple_of(LANES);
         let binary = match node.op {
             GGML_OP_SCALE if node.float_parameter(1) == 0.0 => {
                 return unary(Change::Scale(node.float_parameter(0)));
@@ -108,9 +111,9 @@ impl<'a> Step<'a> {
             }
             GGML_OP_ADD => Binary::Add,
             GGML_OP_MUL => Binary::Multiply,
-            GGML_OP_GLU => Binary::Gate(activation(node)?),
-            GGML_OP_UNARY => return unary(Change::Activate(activation(node)?)),
-            GGML_OP_NORM | GGML_OP_RMS_NORM if node.shape()[0].is_multiple_of(LANES) => {
+            GGML_OP_GLU if is_whole => Binary::Gate(activation(node)?),
+            GGML_OP_UNARY if is_whole => return unary(Change::Activate(activation(node)?)),
+            GGML_OP_NORM | GGML_OP_RMS_NORM if is_whole => {
                 let (width, epsilon) = (node.shape()[0], node.float_parameter(0));
                 return unary(Change::Normalize {
                     width,
@@ -272,6 +275,42 @@ impl<'a> RowStage<'a> {
         for row in task * TASK_ROWS..self.rows().min((task + 1) * TASK_ROWS) {
             // SAFETY: the caller's promise; a row is in one task.
             self.steps.iter().for_each(|step| unsafe { step.run(row, shared, places) });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::{mem, ptr};
+
+    /// Whether we have a step for `op` on two heads of this `width`, for so many `tokens`.
+    fn is_ours(op: ggml_op, variant: u32, width: usize, tokens: usize) -> bool {
+        let floats = |place: usize| ggml_tensor {
+            type_: GGML_TYPE_F32,
+            ne: [width, 2, tokens, 1].map(|size| size as i64),
+            nb: [1, width, 2 * width, 2 * width * tokens].map(|count| count * size_of::<f32>()),
+            data: ptr::without_provenance_mut(place << 20),
+            // SAFETY: the rest is numbers and pointers.
+            ..unsafe { mem::zeroed() }
+        };
+        let [mut first, mut second, mut node] = [1, 2, 3].map(floats);
+        (node.op, node.op_params[0]) = (op, variant as i32);
+        (node.src[0], node.src[1]) = (&raw mut first, &raw mut second);
+        // SAFETY: the headers outlive the step, which is never run.
+        Step::for_node(unsafe { Tensor::new(&node) }).is_some()
+    }
+
+    #[test]
+    fn whose_kernel_rounds_a_value_does_not_depend_on_the_batch() {
+        for (op, variant) in [
+            (GGML_OP_UNARY, GGML_UNARY_OP_SILU),
+            (GGML_OP_GLU, GGML_GLU_OP_GEGLU),
+            (GGML_OP_RMS_NORM, 0),
+        ] {
+            for (width, tokens) in [(40, 1), (40, 3), (48, 1), (48, 3)] {
+                assert_eq!(is_ours(op, variant, width, tokens), width == 48, "{op}, {tokens}");
+            }
         }
     }
 }
