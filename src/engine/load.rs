@@ -9,7 +9,7 @@ use crate::backend::Batching;
 use crate::backend::state::{StateDir, Store};
 use crate::llama::{self, Kernels, Model, Pooling, Role, Rope, Settings, Vocab};
 use crate::model::fit::{Extras, Fit, FitError, Host, Needs, Wishes};
-use crate::model::{Located, check_tokenizer};
+use crate::model::{Located, check_adapter, check_tokenizer};
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -77,7 +77,7 @@ pub enum LoadError {
     #[error(transparent)]
     Fit(#[from] FitError),
     #[error(transparent)]
-    States(#[from] crate::model::Error),
+    File(#[from] crate::model::Error),
     #[error("cannot use {}: {cause}", path.display())]
     Tokenizer { path: PathBuf, cause: String },
     #[error("--pooling does not suit this model: {0}")]
@@ -136,7 +136,10 @@ impl Loaded {
 
         let mut model = Model::load_with(&located.gguf, kernels, settings)?;
         check_pooling(&model, settings.pooling)?;
-        adapter_files.iter().try_for_each(|path| model.load_adapter(path))?;
+        for path in &adapter_files {
+            model.load_adapter(path)?;
+            check_adapter(path, &located.gguf)?;
+        }
         let model = Arc::new(model);
         // The rotary embedding and the pooling that were asked for are the served model's.
         let for_draft = Settings { rope: Rope::default(), pooling: None, ..settings };

@@ -1,5 +1,6 @@
 //! Finding a model, and fitting it to the host.
 
+mod adapter;
 mod cache;
 mod choose;
 mod convert;
@@ -17,6 +18,7 @@ mod source;
 mod tokenizer;
 
 pub use crate::llama::Quantization;
+pub use adapter::check as check_adapter;
 pub use error::Error;
 pub use facts::Facts;
 pub use file::{check as check_gguf, check_projector};

@@ -2,27 +2,40 @@
 
 use super::generate;
 use crate::support::server::{Server, tokenloom};
-use crate::support::tiny::{Kind, Tiny};
+use crate::support::tiny::{Kind, Tiny, VOCABULARY};
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
+use std::path::Path;
 use std::thread;
 use tempfile::NamedTempFile;
 use tokenloom::llama::gguf::{self, Metadata, Tensor};
+use tokenloom::model::check_adapter;
 
 const RANK: usize = 4;
 
 /// Changes the first layer's values, and so all that is cached, by random numbers up to `size`.
 pub fn lora(seed: u64, size: f32, width: usize) -> NamedTempFile {
+    lora_of("llama", "blk.0.attn_v", [&[RANK, width], &[128, RANK]], seed, size)
+}
+
+fn lora_of(
+    architecture: &str,
+    matrix: &str,
+    [a, b]: [&[usize]; 2],
+    seed: u64,
+    size: f32,
+) -> NamedTempFile {
     let mut metadata = Metadata::default();
-    metadata.set("general.architecture", "llama");
+    metadata.set("general.architecture", architecture);
     metadata.set("general.type", "adapter");
     metadata.set("adapter.type", "lora");
     metadata.set("adapter.lora.alpha", RANK as f32);
     let mut random = ChaCha8Rng::seed_from_u64(seed);
-    let tensors = [("a", [RANK, width]), ("b", [128, RANK])].map(|(half, shape)| {
-        let values = (0..shape[0] * shape[1]).map(|_| size * random.random_range(-1.0..1.0));
-        Tensor::from_f32(format!("blk.0.attn_v.weight.lora_{half}"), &shape, values.collect())
+    let tensors = [("a", a), ("b", b)].map(|(half, shape)| {
+        let count: usize = shape.iter().product();
+        let values = (0..count).map(|_| size * random.random_range(-1.0..1.0));
+        Tensor::from_f32(format!("{matrix}.weight.lora_{half}"), shape, values.collect())
     });
     let file = NamedTempFile::new().unwrap();
     gguf::write(file.path(), &metadata, tensors.into()).unwrap();
@@ -79,10 +92,34 @@ fn an_adapter_that_cannot_be_used_stops_the_start() {
         (format!("a={model_path}"), "adapter"),
         ("a=Cargo.toml".to_owned(), "Cargo.toml"),
     ] {
-        let mut command = tokenloom();
-        command.env("PORT", "0").env("MODEL_GGUF", &model).env("LORA_ADAPTERS", adapters);
-        let output = command.output().unwrap();
-        let said = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.code() == Some(1) && said.contains(cause), "{said}");
+        assert_refused(&model, &adapters, cause);
     }
+}
+
+#[test]
+fn an_adapter_that_would_abort_at_its_first_request_stops_the_start() {
+    let [mixture, tied] = [Kind::Experts, Kind::Capped].map(|kind| Tiny::new(kind).path());
+    let experts = |count| {
+        let shapes: [&[usize]; 2] = [&[count, RANK, 256], &[count, 256, RANK]];
+        lora_of("qwen3moe", "blk.0.ffn_up_exps", shapes, 1, 0.4)
+    };
+    let embedding = |architecture| {
+        lora_of(architecture, "token_embd", [&[VOCABULARY, RANK], &[256, RANK]], 1, 0.4)
+    };
+    for (model, file, cause) in
+        [(&mixture, experts(4), "4 experts"), (&tied, embedding("gemma2"), "the embedding")]
+    {
+        assert_refused(model, &format!("a={}", file.path().display()), cause);
+    }
+    for file in [experts(8), embedding("qwen3moe")] {
+        check_adapter(file.path(), &mixture).unwrap();
+    }
+}
+
+fn assert_refused(model: &Path, adapters: &str, cause: &str) {
+    let mut command = tokenloom();
+    command.env("PORT", "0").env("MODEL_GGUF", model).env("LORA_ADAPTERS", adapters);
+    let output = command.output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && said.contains(cause), "{said}");
 }
