@@ -18,6 +18,7 @@ const MAX_REMAINDERS: usize = 1 << 20;
 /// JSON Schema's, and those of llguidance's `x-guidance`.
 const REGEX_KEYWORDS: [&str; 4] =
     ["pattern", "whitespace_pattern", "item_separator", "key_separator"];
+const JOINING_KEYWORDS: [&str; 5] = ["allOf", "anyOf", "oneOf", "$ref", "patternProperties"];
 /// The compiler recurses along a chain of `$ref`s or rules, which only their size bounds. This is
 /// address space: memory is taken as far as it is used.
 const STACK_PER_BYTE: usize = 1024;
@@ -92,6 +93,8 @@ struct Size {
     regex_bytes: usize,
     properties: usize,
     divisors: Vec<f64>,
+    /// Whether one value may have to meet several schemas.
+    joins: bool,
 }
 
 impl Size {
@@ -106,16 +109,12 @@ impl Size {
         Ok(size)
     }
 
-    /// If `allOf` were to join each divisor with all the others.
+    /// Where schemas are joined, each divisor may meet all the others.
     fn remainders(&self) -> usize {
-        let mut divisors = self.divisors.clone();
-        while divisors.iter().any(|divisor| divisor.fract() > 0.0) {
-            divisors.iter_mut().for_each(|divisor| *divisor *= 10.0);
+        match self.joins {
+            true => common_multiple(&self.divisors).saturating_mul(self.divisors.len()),
+            false => self.divisors.chunks(1).map(common_multiple).fold(0, usize::saturating_add),
         }
-        let whole = divisors.iter().map(|&divisor| (divisor as usize).max(1));
-        let common =
-            whole.fold(1, |common, next| (common / gcd(common, next)).saturating_mul(next));
-        common.saturating_mul(divisors.len())
     }
 
     fn add_source(&mut self, source: &GrammarSource) -> Result<(), Invalid> {
@@ -145,11 +144,22 @@ impl Size {
         let texts = REGEX_KEYWORDS.iter().filter_map(|&name| value[name].as_str());
         let regexes = texts.chain(keys("patternProperties").map(String::as_str));
         self.regex_bytes += regexes.map(str::len).sum::<usize>();
+        self.joins |= JOINING_KEYWORDS.iter().any(|&name| fields.contains_key(name));
         self.divisors.extend(value["multipleOf"].as_f64());
         let required = value["required"].as_array().map_or(0, Vec::len);
         self.properties += keys("properties").count().max(required);
         fields.values().try_for_each(|field| self.add(field, depth + 1))
     }
+}
+
+/// Without its decimal point.
+fn common_multiple(divisors: &[f64]) -> usize {
+    let mut divisors = divisors.to_vec();
+    while divisors.iter().any(|divisor| divisor.fract() > 0.0) {
+        divisors.iter_mut().for_each(|divisor| *divisor *= 10.0);
+    }
+    let whole = divisors.iter().map(|&divisor| (divisor as usize).max(1));
+    whole.fold(1, |common, next| (common / gcd(common, next)).saturating_mul(next))
 }
 
 fn gcd(a: usize, b: usize) -> usize {

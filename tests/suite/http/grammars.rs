@@ -81,6 +81,9 @@ fn a_bad_grammar_is_refused_with_its_cause() {
         constrained(&server, &format).assert_refused(422, cause);
     }
     assert_eq!(constrained(&server, &schema(nested(90))).status, 200);
+    let [a, b, c] = [0.01, 15.0, 1024.0].map(|step| json!({"type": "number", "multipleOf": step}));
+    let unrelated = schema(json!({"properties": {"a": a, "b": b, "c": c}}));
+    assert_eq!(constrained(&server, &unrelated).status, 200);
 }
 
 #[test]
