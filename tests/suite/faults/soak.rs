@@ -63,7 +63,7 @@ fn visit(server: &Server, client: usize, random: &mut ChaCha8Rng) {
 
 #[test]
 fn resident_memory_levels_off() {
-    let (states, visits) = (tempfile::tempdir().unwrap(), scale(40, 800));
+    let (states, visits) = (tempfile::tempdir().unwrap(), scale(40, 4000));
     let server = &seeing(&[
         "--max-batch-total-tokens=2048",
         "--max-concurrent-requests=32",
